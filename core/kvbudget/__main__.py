@@ -1,0 +1,3 @@
+from kvbudget.cli._main import main
+
+raise SystemExit(main())

@@ -1,0 +1,47 @@
+"""Taking one reading."""
+
+import gc
+from typing import Any
+
+from kvbudget._capabilities import supports
+from kvbudget._records import Snapshot
+from kvbudget.protocols import Capability, Device
+
+
+def snapshot(device: Device, *, settle: bool = True, own_usage: bool = True) -> Snapshot:
+    """Read the device.
+
+    First collect garbage, wait for queued work and empty the allocator's cache, unless ``settle``
+    is false. ``own_usage=False`` skips the driver's per-process query. Both are slow, and a
+    baseline needs both.
+    """
+    capable: Any = device
+    if settle:
+        settle_device(device)
+    free, total = device.mem_get_info()
+    process = None
+    if own_usage and supports(device, Capability.PROCESS_ACCOUNTING):
+        process = capable.process_bytes()
+    if not supports(device, Capability.ALLOCATOR_STATS):
+        reserved = capable.reserved() if supports(device, Capability.RESERVED) else None
+        return Snapshot(
+            free_bytes=free, total_bytes=total, reserved_bytes=reserved, process_bytes=process
+        )
+    stats = capable.allocator_stats()
+    return Snapshot(
+        free_bytes=free,
+        total_bytes=total,
+        reserved_bytes=stats.reserved_bytes,
+        allocated_bytes=stats.allocated_bytes,
+        peak_allocated_bytes=stats.peak_allocated_bytes,
+        peak_reserved_bytes=stats.peak_reserved_bytes,
+        process_bytes=process,
+    )
+
+
+def settle_device(device: Any) -> None:
+    gc.collect()  # Tensors in reference cycles, such as a loader's, still hold device memory.
+    if supports(device, Capability.SYNCHRONIZE):
+        device.synchronize()
+    if supports(device, Capability.EMPTY_CACHE):
+        device.empty_cache()

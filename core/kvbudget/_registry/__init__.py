@@ -1,0 +1,1 @@
+"""Finding backends, and opening their devices."""

@@ -1,0 +1,1 @@
+"""The `kvbudget` command. Its interface is the command line; nothing here is public."""
