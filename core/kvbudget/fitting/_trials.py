@@ -1,0 +1,127 @@
+"""Running the command again and again, and keeping what is known so far."""
+
+import enum
+import shutil
+from collections.abc import Callable, Mapping
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from kvbudget._units import format_size
+from kvbudget.fitting._output import Outcome
+from kvbudget.fitting._rehearsal import Recording, Rehearsal
+from kvbudget.fitting._runs import Command, Run, run_command
+from kvbudget.fitting._usage import Sampler, Timeline, Usage
+from kvbudget.protocols import Device
+
+Value = int | Decimal
+"""What is searched for: bytes as an int, or a number in the command's own units as a Decimal."""
+
+
+def show_value(value: Value) -> str:
+    if isinstance(value, Decimal):
+        return f"{value:f}"
+    return f"{format_size(value)} ({value} bytes)"
+
+
+class Status(enum.StrEnum):
+    FOUND = "found"
+    TOO_LITTLE = "too_little"
+    IGNORED = "ignored"
+    FLAKY = "flaky"
+    INCONCLUSIVE = "inconclusive"
+    INTERRUPTED = "interrupted"
+
+
+@attrs.define(kw_only=True)
+class Findings:
+    """Filled in as runs end, so that a search that is cut short still has something to say."""
+
+    status: Status = Status.INTERRUPTED
+    reason: str | None = None
+    method: str | None = None
+    least: Value | None = None
+    safe_from: int | None = None
+    passed_at: Value | None = None
+    failed_at: Value | None = None
+    runs: list[Run] = attrs.field(factory=list)
+    usage: Usage | None = None
+    notes: list[str] = attrs.field(factory=list)
+
+
+class SearchStopped(Exception):
+    """No answer can be had."""
+
+    def __init__(self, status: Status, reason: str) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+class Trials:
+    """Runs one command on a real device, a simulated one, or none."""
+
+    def __init__(
+        self, command: Command, device: Any, scratch: Path, progress: Callable[[str], None]
+    ) -> None:
+        self.findings = Findings()
+        self.device: Device | None = device
+        self.rehearsal: Rehearsal | None = (
+            device.rehearsal() if hasattr(device, "rehearsal") else None
+        )
+        self.recording: Recording | None = None
+        self.folder = scratch / "run"
+        self.progress = progress
+        self._command = command
+
+    def run(
+        self, label: str, *, variables: Mapping[str, str] = {}, capacity: int | None = None
+    ) -> Outcome:
+        """Run once. Anything but a pass or too little memory stops the search."""
+        self.progress(f"run {len(self.findings.runs) + 1}: {label} ... ")
+        if self.device is None:
+            run, usage = run_command(self._command, variables), None
+        elif self.rehearsal is None:
+            sampler = Sampler(self.device)
+            run = run_command(self._command, variables, sampler.sample)
+            usage = sampler.usage()
+        else:
+            total = capacity or self.device.mem_get_info()[1]
+            run, usage = self._rehearse(self.rehearsal, variables, total)
+        verdicts = {Outcome.PASS: "pass", Outcome.INCONCLUSIVE: "inconclusive"}
+        self.progress(f"{verdicts.get(run.outcome, 'too little memory')} ({run.seconds:.1f} s)\n")
+        self.findings.runs.append(run)
+        if run.outcome is Outcome.PASS:
+            self.findings.usage = usage
+        if run.outcome is Outcome.INCONCLUSIVE:
+            raise SearchStopped(Status.INCONCLUSIVE, f"the run with {label} {self._explain(run)}")
+        return run.outcome
+
+    def _rehearse(
+        self, rehearsal: Rehearsal, variables: Mapping[str, str], total_bytes: int
+    ) -> tuple[Run, Usage | None]:
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.folder.mkdir()
+        card = rehearsal.environment(self.folder, total_bytes)
+        run = run_command(self._command, {**variables, **card})
+        self.recording = None if run.exit_status is None else rehearsal.recording(self.folder)
+        if self.recording is None:
+            return run, None
+        if run.outcome is Outcome.INCONCLUSIVE and self.recording.refused:
+            run = attrs.evolve(run, outcome=Outcome.EXHAUSTED)
+        return run, Usage(
+            scope="recording",
+            timeline=Timeline(self.recording.levels).points,
+            left_bytes=self.recording.left_bytes,
+            context_bytes=self.recording.context_bytes,
+        )
+
+    def _explain(self, run: Run) -> str:
+        if run.exit_status is None:
+            seconds = self._command.timeout_seconds
+            return f"timed out after {seconds:g} s; raise --timeout if it needs longer"
+        return (
+            f"{run.ending} and gave no known sign of too little memory; mend the failure, or "
+            "name its message with --oom-message if memory is the cause"
+        )

@@ -1,0 +1,81 @@
+"""Searching for the least value of an environment variable."""
+
+from decimal import Decimal
+
+import attrs
+
+from kvbudget._errors import InputError
+from kvbudget.fitting._bisection import bisect, midpoint
+from kvbudget.fitting._output import Outcome
+from kvbudget.fitting._trials import SearchStopped, Status, Trials, Value, show_value
+
+_MOST_HALVINGS = 4
+
+
+@attrs.frozen(kw_only=True)
+class Variable:
+    """``high_is_guess`` lets the search look lower when the top value itself fills the device."""
+
+    name: str
+    low: Value
+    high: Value
+    step: Value
+    high_is_guess: bool = False
+
+    def __attrs_post_init__(self) -> None:
+        if not self.name or "=" in self.name:
+            raise InputError(f"--env takes a variable's name alone, not {self.name!r}")
+        if self.step <= 0:
+            raise InputError("--step must be above zero")
+        if self.low >= self.high:
+            raise InputError(
+                f"--low, {show_value(self.low)}, must be below --high, {show_value(self.high)}; "
+                "for units other than bytes, give --low, --high and --step as plain numbers"
+            )
+
+
+def search_variable(trials: Trials, variable: Variable) -> None:
+    known = trials.findings
+    known.method = "env"
+
+    def passes(value: Value) -> bool:
+        return _probe(trials, variable, value) is Outcome.PASS
+
+    known.passed_at = _passing_value(trials, variable)
+    if known.failed_at is None:
+        if passes(variable.low):
+            highest, known.passed_at = known.passed_at, variable.low
+            raise SearchStopped(
+                Status.IGNORED,
+                f"the command ignores {variable.name}, or needs no more than "
+                f"{show_value(variable.low)}: it passed with that as with {show_value(highest)}; "
+                "check the variable's name, or lower --low",
+            )
+        known.failed_at = variable.low
+    bisect(trials, passes, variable.step)
+
+
+def _probe(trials: Trials, variable: Variable, value: Value) -> Outcome:
+    label = f"{variable.name}={show_value(value)}"
+    return trials.run(label, variables={variable.name: f"{Decimal(value):f}"})
+
+
+def _passing_value(trials: Trials, variable: Variable) -> Value:
+    """Try the top. A cache as large as the device leaves no room for weights, so then halve."""
+    low, high, value = variable.low, variable.high, variable.high
+    for _ in range(1 + _MOST_HALVINGS * variable.high_is_guess):
+        outcome = _probe(trials, variable, value)
+        if outcome is Outcome.PASS:
+            return value
+        if outcome is Outcome.EXHAUSTED:
+            high = value
+        else:
+            low = trials.findings.failed_at = value
+        if high - low <= variable.step:
+            break
+        value = midpoint(low, high, variable.step)
+    raise SearchStopped(
+        Status.TOO_LITTLE,
+        f"memory ran short with every value of {variable.name} that was tried, up to "
+        f"{show_value(variable.high)}; use a larger device, or give a value that passes as --high",
+    )
