@@ -1,0 +1,8 @@
+"""Huawei Ascend NPUs through ``torch_npu``."""
+
+from kvbudget.torch_backend import TorchBackend
+from kvbudget_ascend._device import AscendDevice
+
+__all__ = ["backend"]
+
+backend = TorchBackend(AscendDevice, aliases=["npu"])

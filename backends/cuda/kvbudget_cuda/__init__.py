@@ -1,0 +1,8 @@
+"""NVIDIA GPUs through ``torch.cuda``, and AMD GPUs as far as torch's ROCm build goes."""
+
+from kvbudget.torch_backend import TorchBackend
+from kvbudget_cuda._device import CudaDevice
+
+__all__ = ["backend"]
+
+backend = TorchBackend(CudaDevice, aliases=["rocm"])

@@ -1,0 +1,96 @@
+"""Test environments. Plain `nox` runs what CI runs; `nox --list` shows the rest."""
+
+import nox
+
+nox.options.sessions = ["lint", "tests", "ascend"]
+nox.options.default_venv_backend = "venv"
+nox.options.reuse_venv = "yes"
+
+TORCH = "torch==2.13.0"
+TORCH_CUDA = "torch==2.14.1"
+TORCH_NPU = ("torch_npu==2.13.0", "numpy", "pyyaml")
+PYTEST = ("pytest", "pytest-timeout", "hypothesis")
+# Installed without their dependencies, which would bring a CUDA build of torch.
+VLLM = (
+    "vllm==0.35.0",
+    "compressed-tensors==0.17.0",
+    "xgrammar==0.2.8",
+    "apache-tvm-ffi==0.1.11",
+    "loguru",
+)
+VLLM_IMPORTS = """
+    aiohttp blake3 cachetools cbor2 cloudpickle einops fastapi<0.137 ijson jsonschema
+    llguidance>=1.7,<1.8 mistral_common msgspec openai orjson oss-harmony partial-json-parser pillow
+    prometheus_client protobuf py-cpuinfo pybase64 pydantic python-json-logger pyyaml pyzmq regex
+    requests sentencepiece setproctitle tiktoken tqdm transformers>=5.16.1,<5.21 uvloop
+"""
+# Without these, vLLM looks for its own address and reports usage over the network.
+VLLM_OFFLINE = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
+
+
+@nox.session
+def lint(session):
+    """Style, types and import rules."""
+    session.install("-e", ".[lint]", "pytest")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy")
+    session.run("lint-imports")
+
+
+@nox.session
+def tests(session):
+    """Everything that needs no accelerator and no vendor runtime."""
+    session.install("--no-compile", TORCH, "-e", ".[test]")
+    session.run("pytest", *session.posargs)
+
+
+@nox.session
+def ascend(session):
+    """The real torch_npu over a stand-in CANN. Needs gcc and the CPU build of torch."""
+    session.install("--no-compile", TORCH, *TORCH_NPU, *PYTEST, "-e", ".")
+    _test_over_standin(session, "ascend")
+
+
+@nox.session
+def cuda(session):
+    """The real torch.cuda over a stand-in driver. Needs gcc and 5 GB of disk."""
+    session.install("--no-compile", TORCH_CUDA, "numpy", *PYTEST, "-e", ".[cuda]")
+    _test_over_standin(session, "cuda")
+
+
+@nox.session(venv_backend="none")
+def hardware(session):
+    """Test the accelerator that the active environment drives, and record its readings."""
+    session.run("python", "-m", "tests.hardware.record")
+    session.run("python", "-m", "pytest", "-m", "hardware", *_VENDOR_TESTS, *session.posargs)
+
+
+@nox.session
+def vllm(session):
+    """Comparisons with vLLM's own planning code. Needs 2 GB of disk."""
+    _install_vllm(session)
+    session.run("pytest", "-m", "vllm", *session.posargs, env=VLLM_OFFLINE)
+
+
+@nox.session
+def benchmarks(session):
+    """Every speed and memory ratio."""
+    _install_vllm(session)
+    session.install("--no-compile", *TORCH_NPU)
+    # torch_npu cannot load without CANN; the one benchmark that uses it brings the stand-in.
+    variables = VLLM_OFFLINE | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+    session.run("python", "-m", "benchmarks", *session.posargs, env=variables)
+
+
+_VENDOR_TESTS = ("tests/backends", "tests/hardware")
+
+
+def _test_over_standin(session, vendor):
+    pytest = ("-m", "pytest", "-m", f"{vendor}_standin", *_VENDOR_TESTS, *session.posargs)
+    session.run("python", "-m", "tests.standins", vendor, *pytest)
+
+
+def _install_vllm(session):
+    session.install("--no-compile", TORCH, *VLLM_IMPORTS.split(), "-e", ".[test]")
+    session.install("--no-compile", "--no-deps", *VLLM)

@@ -1,0 +1,120 @@
+"""Both backends on the vendors' own allocators: over the stand-ins, and on hardware."""
+
+import os
+
+import pytest
+
+import kvbudget
+from kvbudget import Capability, GiB, MiB
+from kvbudget.conformance import ConformanceSuite
+from tests.backends.vendors import (
+    ON_ASCEND_STANDIN,
+    ON_CUDA_STANDIN,
+    ON_HARDWARE,
+    neighbour_on,
+    over_standin,
+    run_on,
+)
+from tests.backends.workloads import profile_spike, profiles_beside
+
+pytestmark = run_on(ON_ASCEND_STANDIN, ON_CUDA_STANDIN, ON_HARDWARE)
+
+PAGE = 2 * MiB
+
+
+class TestConformance(ConformanceSuite):
+    @pytest.fixture
+    def device(self, vendor):
+        return f"{vendor.backend}:0"
+
+
+def test_check_command_passes(vendor, cli):
+    result = cli("check", f"{vendor.backend}:0", "--json")
+    assert (result.code, result.json["conforms"]) == (0, True)
+    if over_standin():
+        assert {rule["outcome"] for rule in result.json["rules"]} == {"passed"}
+
+
+def test_spike_with_raw_growth(vendor, device):
+    measured = profile_spike(device)
+    assert measured.weights_bytes == 512 * MiB + vendor.padding_bytes
+    assert measured.peak_increase_bytes == measured.transient_bytes == GiB + vendor.padding_bytes
+    # aclrtMalloc adds 32 bytes, which may cost a further page.
+    assert 0 <= measured.non_torch_bytes - 256 * MiB <= (PAGE if vendor.padding_bytes else 0)
+
+
+def test_statistics_are_torchs_own(device, cleanup):
+    cleanup(device.release, device.allocate(3 * MiB))
+    device.release(device.allocate(70 * MiB))
+    device.empty_cache()
+    torch_module = device.runtime
+    assert device.allocator_stats() == kvbudget.AllocatorStats(
+        allocated_bytes=torch_module.memory_allocated(0),
+        reserved_bytes=torch_module.memory_reserved(0),
+        peak_allocated_bytes=torch_module.max_memory_allocated(0),
+        peak_reserved_bytes=torch_module.max_memory_reserved(0),
+    )
+
+
+@pytest.mark.parametrize("excess", [GiB, 2**64])
+def test_refused_malloc_keeps_the_vendors_code(vendor, device, excess):
+    with pytest.raises(kvbudget.DeviceOutOfMemoryError) as refusal:
+        device.malloc(device.mem_get_info()[1] + excess)
+    assert refusal.value.code == vendor.out_of_memory_code
+
+
+def test_torchs_out_of_memory_error_becomes_ours(device):
+    _, total = device.mem_get_info()
+    with pytest.raises(kvbudget.DeviceOutOfMemoryError, match="out of memory") as refusal:
+        device.allocate(total)
+    assert refusal.value.requested_bytes == total
+    assert "\n" not in str(refusal.value)
+
+
+def test_nothing_can_be_allocated_and_freed(device):
+    before = kvbudget.snapshot(device)
+    raw, cached = device.malloc(0), device.allocate(0)
+    assert kvbudget.snapshot(device) == before
+    device.free(raw)
+    device.release(cached)
+
+
+def test_graph_cost_is_right_although_capture_empties_the_cache(device, cleanup):
+    def capture():
+        graph = device.capture_graph(lambda: device.release(device.allocate(128 * MiB)))
+        cleanup(device.release_graph, graph)
+
+    device.release(device.allocate(GiB))
+    assert 128 * MiB <= kvbudget.graph_cost(device, capture) <= 256 * MiB
+
+
+def test_error_in_a_captured_workload_passes_through_and_ends_the_capture(device):
+    failure = RuntimeError("the model's own")
+
+    def workload():
+        device.release(device.allocate(64 * MiB))
+        raise failure
+
+    before = device.reserved()
+    with pytest.raises(RuntimeError) as raised:
+        device.capture_graph(workload)
+    assert raised.value is failure
+    device.release(device.allocate(GiB))
+    device.empty_cache()
+    assert device.reserved() - before <= PAGE
+
+
+def test_neighbours_coming_and_going_are_not_charged(vendor, device):
+    if device.process_bytes() is None:
+        pytest.skip(device.missing_capabilities().get(Capability.PROCESS_ACCOUNTING, "foreign PID"))
+    with neighbour_on(f"{vendor.backend}:0") as neighbour:
+        neighbour.take(GiB)
+        ours, theirs = device.process_bytes(), device.process_bytes([neighbour.pid])
+        assert theirs >= GiB
+        assert device.process_bytes([os.getpid(), neighbour.pid]) == ours + theirs
+        grew, left = profiles_beside(neighbour, device)
+
+    assert (grew.method, left.method) == ("process", "process")
+    assert grew.consumed_bytes == left.consumed_bytes == pytest.approx(64 * MiB, abs=PAGE)
+    assert grew.disturbance_bytes == pytest.approx(2 * GiB, abs=2 * PAGE)
+    assert left.disturbance_bytes < -3 * GiB

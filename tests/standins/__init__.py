@@ -1,0 +1,1 @@
+"""Stand-ins for the vendors' drivers, over which their real torch allocators run."""
