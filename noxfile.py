@@ -41,7 +41,7 @@ def lint(session):
 @nox.session
 def tests(session):
     """Everything that needs no accelerator and no vendor runtime."""
-    session.install("--no-compile", TORCH, "-e", ".[test]")
+    session.install("--no-compile", TORCH, "hatchling", "-e", ".[test]")
     session.run("pytest", *session.posargs)
 
 

@@ -14,6 +14,7 @@ import pytest
 import kvbudget
 from kvbudget import Capability, GiB, MiB
 from kvbudget.conformance import check_device
+from kvbudget.torch_backend import TorchBackend, TorchDevice
 from tests.backends.vendors import (
     ASCEND,
     CUDA,
@@ -219,3 +220,15 @@ def test_graph_cost_counts_the_drivers_share(device, cleanup):
         cleanup(device.release_graph, graph)
 
     assert kvbudget.graph_cost(device, capture) == 100 * MiB + 2 * MiB
+
+
+@on_both
+def test_naming_the_torch_module_is_enough_for_a_backend(device):
+    plain = type("Plain", (TorchDevice,), {"device_type": device.device_type})
+    opened = TorchBackend(plain).open("1")
+    assert set(opened.missing_capabilities()) == {
+        "raw_allocation",
+        "process_accounting",
+        "graph_capture",
+    }
+    assert {result.outcome for result in check_device(opened)} == {"passed", "skipped"}

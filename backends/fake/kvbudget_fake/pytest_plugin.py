@@ -1,1 +1,96 @@
-"""The pytest plugin."""
+"""The pytest plugin: ``--fake-device``, the ``fake_device`` fixture, the ``memory_guard`` marker.
+
+pytest imports this wherever kvbudget is installed, so each hook imports what it needs when used.
+"""
+
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from kvbudget_fake._device import FakeDevice
+
+__all__ = ["fake_device"]
+
+_suite_card = pytest.StashKey["FakeDevice"]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("kvbudget").addoption(
+        "--fake-device",
+        metavar="CARD",
+        help="run the suite with torch emulated on a fake card, such as l4 or 24GiB",
+    )
+
+
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """Start emulating before any conftest.py can ask whether there is a GPU."""
+    _use_card(early_config, early_config.known_args_namespace.fake_device)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "memory_guard(baseline, tolerance=1.0, leak=None, section=None, device=None): fail if the "
+        "test takes more device memory than baseline times tolerance, or keeps more than leak",
+    )
+    _use_card(config, config.getoption("fake_device"))  # For a plugin that a conftest.py loaded.
+
+
+def _use_card(config: pytest.Config, card: str | None) -> None:
+    if card is None or _suite_card in config.stash:
+        return
+    from contextlib import ExitStack
+
+    from kvbudget import KVBudgetError
+    from kvbudget_fake._fitting.standing import suite_card
+
+    stack = ExitStack()
+    config.add_cleanup(stack.close)
+    try:
+        config.stash[_suite_card] = stack.enter_context(suite_card(card))
+    except KVBudgetError as error:
+        raise pytest.UsageError(f"--fake-device: {error}") from None
+
+
+def pytest_report_header(config: pytest.Config) -> str | None:
+    if _suite_card not in config.stash:
+        return None
+    return f"kvbudget: torch is emulated on a fake {config.stash[_suite_card].describe().name}"
+
+
+@pytest.fixture
+def fake_device(request: pytest.FixtureRequest) -> Iterator["FakeDevice"]:
+    """A fake card, which ``kvbudget.open_device()`` also gives during the test.
+
+    It is the card that the whole run is on, if any, and otherwise a fresh one. Parametrize it
+    indirectly with names such as ``"l4"`` or ``"24GiB"`` to choose fresh cards.
+    """
+    from kvbudget import use_device
+    from kvbudget_fake._fitting.standing import current_card, open_card
+
+    chosen = getattr(request, "param", None)
+    device = (current_card() or open_card("0")) if chosen is None else open_card(chosen)
+    with use_device(device):
+        yield device
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
+    marker = item.get_closest_marker("memory_guard")
+    if marker is None:
+        return (yield)
+    from kvbudget import KVBudgetError
+    from kvbudget.testing import memory_guard
+
+    in_test = False
+    try:
+        with memory_guard(*marker.args, **marker.kwargs):
+            in_test = True
+            yield
+            in_test = False
+    except KVBudgetError as error:
+        if in_test:
+            raise
+        raise pytest.fail.Exception(f"memory_guard: {error}", pytrace=False) from None

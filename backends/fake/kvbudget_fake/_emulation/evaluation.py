@@ -1,0 +1,197 @@
+"""Working out values on the host, where they are known and small enough."""
+
+import math
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import attrs
+import torch
+
+from kvbudget_fake._emulation.contents import LARGEST_BYTES, Operand, is_small
+from kvbudget_fake._emulation.layouts import tensors_in
+from kvbudget_fake._emulation.operators import Operator
+
+_CPU = torch.device("cpu")
+_HALVES = (torch.float16, torch.bfloat16)
+# GPUs compute these in single precision. Some CPU kernels refuse the mix of types that results.
+_WIDENED = {
+    *("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward", "histc"),
+    *("native_layer_norm", "native_layer_norm_backward", "native_group_norm", "native_batch_norm"),
+    *("native_group_norm_backward", "native_batch_norm_backward", "_softmax", "_log_softmax"),
+    *("_softmax_backward_data", "_log_softmax_backward_data"),
+}
+_SINGLE_PRECISION_SETTINGS = {"half_to_float": False, "input_dtype": torch.float32}
+_KEEP_A_UNIFORM_VALUE = {"mean", "amax", "amin", "max", "min", "all", "any"}
+# Operators that choose positions, and which of their results holds the positions.
+_CHOICES = {"topk": 1, "sort": 1, "max": 1, "min": 1, "argmax": 0, "argmin": 0, "multinomial": 0}
+_generator_lock = threading.RLock()
+
+
+@contextmanager
+def drawing_from(generator: torch.Generator) -> Iterator[None]:
+    """Have CPU kernels draw from another generator, leaving the CPU's own sequence as it was."""
+    with _generator_lock:
+        host_state = torch.default_generator.get_state()
+        torch.default_generator.set_state(generator.get_state())
+        try:
+            yield
+        finally:
+            generator.set_state(torch.default_generator.get_state())
+            torch.default_generator.set_state(host_state)
+
+
+def operands_in(value: object) -> Iterator[Operand]:
+    if isinstance(value, Operand):
+        yield value
+    elif isinstance(value, list):
+        for item in value:
+            yield from operands_in(item)
+
+
+def _mapped(value: Any, convert: Callable[[Operand], torch.Tensor]) -> Any:
+    if isinstance(value, Operand):
+        return convert(value)
+    if isinstance(value, list):
+        return [_mapped(item, convert) for item in value]
+    return _CPU if isinstance(value, torch.device) else value
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Step:
+    """One kernel's effect on values. A graph keeps its steps and runs them again."""
+
+    operator: Operator
+    arguments: Mapping[str, Any]
+    results: Sequence[Operand | None] = ()
+    generator: torch.Generator
+
+    @property
+    def inputs(self) -> list[Operand]:
+        skipped = self.operator.overwritten
+        values = [value for name, value in self.arguments.items() if name not in skipped]
+        return list(operands_in(values))
+
+    def run(self) -> None:
+        inputs = self.inputs
+        written = list(operands_in([self.arguments.get(name) for name in self.operator.written]))
+        outputs = [*written, *operands_in(list(self.results))]
+        assumed = any(each.contents.assumed for each in inputs)
+        if all(each.known for each in inputs) and (
+            self._stays_uniform(inputs, outputs) or self._computes(inputs, written, outputs)
+        ):
+            for each in outputs:
+                each.contents.assumed = assumed or (each.contents.assumed and not each.whole)
+            return
+        for each in outputs:
+            if 0 not in each.layout.shape:
+                each.contents.become(None)
+        self._assume(outputs)
+
+    def call(self, convert: Callable[[Operand], torch.Tensor] | None = None) -> Any:
+        """Run the CPU's kernel."""
+        operator = self.operator
+        arguments = {
+            name: _mapped(value, convert or self._converter(name))
+            for name, value in self.arguments.items()
+        }
+        if operator.name in _WIDENED and not operator.overwritten:
+            arguments |= {k: v for k, v in _SINGLE_PRECISION_SETTINGS.items() if k in arguments}
+        drawing = drawing_from(self.generator) if operator.random else nullcontext()
+        with drawing, torch._C._DisableAutocast():
+            return operator.callable_for(arguments)(**arguments)
+
+    def _converter(self, name: str) -> Callable[[Operand], torch.Tensor]:
+        if name in self.operator.written:
+            return Operand.window
+        widen = self.operator.name in _WIDENED and not self.operator.overwritten
+
+        def read(operand: Operand) -> torch.Tensor:
+            values = operand.read().contiguous() if operand.uniform else operand.read()
+            narrow = values.dtype in _HALVES or self.operator.name == "histc"
+            return values.float() if widen and narrow else values
+
+        return read
+
+    def _stays_uniform(self, inputs: list[Operand], outputs: list[Operand]) -> bool:
+        """Follow one value through tensors of any size, such as those of zeros and ones."""
+        operator = self.operator
+        if operator.random or len(outputs) != 1 or not all(each.uniform for each in inputs):
+            return False
+        (output,) = outputs
+        reduces = operator.name == "sum" or operator.name in _KEEP_A_UNIFORM_VALUE
+        if not output.nbytes or not output.whole or output.conjugate or output.negative:
+            return False
+        if any(each.dim() for each in tensors_in(list(self.arguments.values()))):
+            return False
+        if not (operator.pointwise or (reduces and inputs[0].nbytes > LARGEST_BYTES)):
+            return False
+
+        def one_element(operand: Operand) -> torch.Tensor:
+            element = operand.element().to(operand.layout.dtype, copy=True)
+            return element.reshape([1] * len(operand.layout.shape))
+
+        try:
+            value = self.call(one_element).reshape(())
+        except NotImplementedError:
+            return False
+        if operator.name == "sum":
+            value = value * (math.prod(inputs[0].layout.shape) // math.prod(output.layout.shape))
+        output.contents.become(value.to(output.layout.dtype))
+        return True
+
+    def _computes(
+        self, inputs: list[Operand], written: list[Operand], outputs: list[Operand]
+    ) -> bool:
+        if not (
+            all(is_small(each.nbytes, each.layout.dtype) or not each.uniform for each in inputs)
+            and all(each.contents.can_hold_data(each.layout.dtype) for each in outputs)
+            and all(each.known or each.whole for each in written)
+        ):
+            return False
+        try:
+            results = self.call()
+        except NotImplementedError:  # The CPU has no kernel for this operator or type.
+            return False
+        for result, values in zip(self.results, flattened(results), strict=False):
+            if result is None:
+                continue
+            if isinstance(values, torch.Tensor) and values.shape == result.layout.shape:
+                result.window().copy_(values)
+            else:
+                result.contents.become(None)
+        return True
+
+    def _assume(self, outputs: list[Operand]) -> None:
+        """Deal positions out in turn, so that experts get equal loads.
+
+        Dealing starts in the middle, as the first and last tokens of a vocabulary end a text.
+        """
+        position = _CHOICES.get(self.operator.name)
+        if position is None or position >= len(outputs):
+            return
+        chosen, among = outputs[position], self.arguments["self"].layout.shape
+        if not (chosen.whole and 0 < chosen.nbytes <= LARGEST_BYTES and among):
+            return
+        dim = self.arguments.get("dim", None if self.operator.name.startswith("arg") else -1)
+        count = math.prod(among) if dim is None else among[dim]
+        window = chosen.window()
+        if dim is not None and window.dim() == len(among):
+            window = window.movedim(dim, -1)
+            width = window.shape[-1]
+        else:
+            width = 1
+        rows = torch.arange(window.numel() // width).unsqueeze(1)
+        dealt = count // 2 + rows * (width if width < count else 1) + torch.arange(width)
+        window.copy_((dealt % count).view(window.shape))
+        chosen.contents.assumed = True
+
+
+def flattened(results: Any) -> Iterator[Any]:
+    """Yield each tensor, layout or other value among an operator's results."""
+    if type(results) in (list, tuple):
+        for item in results:
+            yield from flattened(item)
+    else:
+        yield results

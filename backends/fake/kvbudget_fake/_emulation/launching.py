@@ -1,0 +1,139 @@
+"""One kernel launch: allocate its results and scratch memory, then work out its values."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from kvbudget import UnsupportedError
+from kvbudget_fake._emulation import scratch
+from kvbudget_fake._emulation.evaluation import Step, flattened
+from kvbudget_fake._emulation.layouts import Layout, infer, tensors_in
+from kvbudget_fake._emulation.operators import Operator
+from kvbudget_fake._emulation.reading import require_values
+from kvbudget_fake._emulation.naming import CARRIER
+from kvbudget_fake._emulation.session import current_session
+from kvbudget_fake._emulation.tensors import new_tensor, operand, place
+
+_TAKE_HOST_TENSORS = {"copy_", "index", "_index_put_impl_"}
+_TAKE_ONE_TYPE = {"mm", "addmm", "bmm", "baddbmm", "convolution", "native_layer_norm"}
+
+
+def launch(operator: Operator, arguments: dict[str, Any]) -> Any:
+    _check_devices(operator, arguments)
+    _check_types(operator, arguments)
+    try:
+        layouts, resized = infer(operator.callable_for(arguments), arguments, operator.written)
+    except (NotImplementedError, RuntimeError) as error:
+        if operator.needs_values or isinstance(error, NotImplementedError):
+            return _launch_by_value(operator, arguments)
+        raise
+    written = [each for name in operator.written for each in tensors_in(arguments.get(name))]
+    for tensor, layout in zip(written, resized, strict=True):
+        if tensor.shape != layout.shape:
+            place(tensor, tensor.untyped_storage(), tensor.storage_offset(), layout)
+    results = _allocate_results(operator, arguments, layouts)
+    scratch.take(operator, arguments, results)
+    submit(operator, arguments, _new_among(operator, results))
+    return results[0] if len(results) == 1 else tuple(results) or None
+
+
+def submit(operator: Operator, arguments: Mapping[str, Any], results: Sequence[Any]) -> None:
+    """Work out values now, or during graph capture, at each replay."""
+    step = _step(operator, arguments, results)
+    if (capture := current_session().capture) is None:
+        step.run()
+    else:
+        capture.steps.append(step)
+
+
+def _step(operator: Operator, arguments: Mapping[str, Any], results: Sequence[Any]) -> Step:
+    return Step(
+        operator=operator,
+        arguments={name: _detached(value) for name, value in arguments.items()},
+        results=[operand(each) if isinstance(each, torch.Tensor) else None for each in results],
+        generator=current_session().generator,
+    )
+
+
+def _detached(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach() if value.is_cpu else operand(value)
+    return [_detached(item) for item in value] if type(value) is list else value
+
+
+def _check_devices(operator: Operator, arguments: Mapping[str, Any]) -> None:
+    if operator.name in _TAKE_HOST_TENSORS:
+        return
+    for name, value in arguments.items():
+        for tensor in tensors_in(value):
+            if tensor.is_cpu and (tensor.dim() or name in operator.written):
+                raise RuntimeError(
+                    "Expected all tensors to be on the same device, but found at least two "
+                    f"devices, {CARRIER} and cpu! (argument {name} of {operator.name})"
+                )
+
+
+def _check_types(operator: Operator, arguments: Mapping[str, Any]) -> None:
+    """The meta kernels of these let a mix through, and the host's are run in single precision."""
+    if operator.name in _TAKE_ONE_TYPE:
+        inputs = [value for name, value in arguments.items() if name not in operator.overwritten]
+        if len(types := {str(each.dtype) for each in tensors_in(inputs)}) > 1:
+            raise RuntimeError(
+                f"{operator.name} expected its inputs to have the same dtype, but got "
+                + " and ".join(sorted(types))
+            )
+
+
+def _allocate_results(operator: Operator, arguments: Mapping[str, Any], layouts: Any) -> list[Any]:
+    per_result = layouts if len(operator.returned) > 1 else [layouts]
+    return [
+        _allocated(layout) if name is None else arguments[name]
+        for name, layout in zip(operator.returned, per_result, strict=False)
+    ]
+
+
+def _allocated(layout: Any) -> Any:
+    if isinstance(layout, Layout):
+        return new_tensor(current_session(), layout)
+    return [_allocated(item) for item in layout] if type(layout) is list else layout
+
+
+def _new_among(operator: Operator, results: list[Any]) -> list[Any]:
+    pairs = zip(operator.returned, results, strict=True)
+    return list(flattened([result if name is None else None for name, result in pairs]))
+
+
+def _launch_by_value(operator: Operator, arguments: dict[str, Any]) -> Any:
+    """Without a meta kernel, or where values decide shapes, only the CPU's kernel can tell."""
+    step = _step(operator, arguments, ())
+    require_values(step.inputs, operator.name)
+    outs = {name: arguments[name] for name in operator.overwritten}
+    hosts = {name: torch.empty(0, dtype=out.dtype) for name, out in outs.items()}
+    try:
+        values = _step(operator, arguments | hosts, ()).call()
+    except NotImplementedError:
+        raise UnsupportedError(
+            f"{operator.name} cannot be emulated, as it has neither a meta nor a CPU kernel; "
+            "give it one with torch.library.register_fake"
+        ) from None
+    per_result = values if len(operator.returned) > 1 else [values]
+    assumed = any(each.contents.assumed for each in step.inputs)
+    results = [
+        _uploaded(value, assumed, outs.get(name)) if name is None or name in outs else arguments[name]
+        for name, value in zip(operator.returned, per_result, strict=False)
+    ]
+    scratch.take(operator, arguments, results)
+    return results[0] if len(results) == 1 else tuple(results) or None
+
+
+def _uploaded(value: Any, assumed: bool, out: torch.Tensor | None = None) -> Any:
+    if type(value) is list:
+        return [_uploaded(item, assumed) for item in value]
+    if not isinstance(value, torch.Tensor):
+        return value
+    if out is None:
+        out = new_tensor(current_session(), Layout.of(value))
+    out.resize_(value.shape).copy_(value)
+    operand(out).contents.assumed = assumed
+    return out

@@ -1,0 +1,179 @@
+"""The torch function mode that translates between the device's two names.
+
+torch switches a mode off while it handles a call, so torch's own Python sees the carrier throughout.
+"""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+
+from kvbudget_fake._emulation.naming import CARRIER, device_named, names_npu, to_carrier
+from kvbudget_fake._emulation.session import current_session, open_sessions
+from kvbudget_fake._emulation.tensors import is_emulated, operand
+
+Handler = Callable[..., Any]
+Tensor = torch.Tensor
+
+
+def carrier_for(device: Any) -> Any:
+    return to_carrier(device, current_session().device_type)
+
+
+def shown_device(tensor: Tensor) -> Any:
+    if not is_emulated(tensor):
+        return tensor.device
+    return current_session().torch_device
+
+
+def _device(function: Handler, *args: Any, **kwargs: Any) -> Any:
+    name = args[0] if args else kwargs.get("type", kwargs.get("device"))
+    if type(name) is int:
+        return device_named(current_session().device_type, name)
+    if names_npu(name) and current_session().device_type == "npu":
+        return device_named(name, args[1] if len(args) > 1 else kwargs.get("index"))
+    return function(*args, **kwargs)
+
+
+def _parse_to(function: Handler, *args: Any, **kwargs: Any) -> Any:
+    device, *rest = _to(lambda _, *a, **k: function(*a, **k), None, *args, **kwargs)
+    return current_session().torch_device if device == CARRIER else device, *rest
+
+
+def _to(function: Handler, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if "device" in kwargs:
+        kwargs["device"] = carrier_for(kwargs["device"])
+    return function(tensor, *map(carrier_for, args[:1]), *args[1:], **kwargs)
+
+
+def move(kind: str, tensor: Tensor, device: Any = None, non_blocking: bool = False, **options: Any) -> Any:
+    """``Tensor.cuda`` and ``Tensor.npu``."""
+    carrier_for(kind)
+    return tensor.to(carrier_for(device or kind), non_blocking=non_blocking, **options)
+
+
+def _type(function: Handler, tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+    prefix = f"torch.{current_session().device_type}."
+    if dtype is None:
+        return function(tensor).replace("torch.lazy.", prefix)
+    name = f"{dtype.__module__}.{dtype.__name__}" if isinstance(dtype, type) else str(dtype)
+    if name.startswith(prefix):
+        return tensor.to(CARRIER, getattr(torch, name.removeprefix(prefix)).dtype)
+    return function(tensor, dtype, *args, **kwargs)
+
+
+def _set_data(function: Handler, tensor: Tensor, value: Tensor) -> None:
+    """torch moves a parameter in place only between the devices on its list, so swap its insides."""
+    if not isinstance(value, Tensor) or is_emulated(tensor) == is_emulated(value):
+        function(tensor, value)
+        return
+    gradient = tensor.grad if tensor.is_leaf else None
+    torch._C._swap_tensor_impl(tensor, value.detach().requires_grad_(tensor.requires_grad))
+    for hooks in "_backward_hooks", "_post_accumulate_grad_hooks":
+        if getattr(tensor, hooks) is not None:
+            setattr(tensor, hooks, getattr(tensor, hooks))
+    if gradient is not None:
+        _set_data(function, gradient, gradient.to(value.device, value.dtype))
+        tensor.grad = gradient
+
+
+def _can_set_data(function: Handler, tensor: Tensor, value: Tensor) -> bool:
+    return {tensor.device.type, value.device.type} == {"cpu", CARRIER.type} or function(tensor, value)
+
+
+def _set_item(function: Handler, tensor: Tensor, index: Any, value: Any) -> None:
+    if isinstance(value, (int, float)) and is_emulated(tensor):
+        value = torch.scalar_tensor(value, dtype=tensor.dtype, device="cpu")  # As it is for CUDA.
+    function(tensor, index, value)
+
+
+def _repr(function: Handler, tensor: Tensor, *, tensor_contents: str | None = None) -> Any:
+    if not is_emulated(tensor):
+        return function(tensor, tensor_contents=tensor_contents)
+    if tensor_contents is None:
+        with torch._C.DisableTorchFunction():
+            values = operand(tensor) if tensor.untyped_storage().nbytes() else None
+            shown = values and values.known and not values.contents.assumed
+            host = values.read() if values and shown else None
+            tensor_contents = "..." if host is None else torch._tensor_str._tensor_str(host, 7)
+        if host is None:
+            tensor_contents += f", size={tuple(tensor.shape)}"
+    with DeviceNames():
+        return torch._tensor_str._str(tensor, tensor_contents=tensor_contents)
+
+
+def _format(function: Handler, tensor: Tensor, spec: str) -> Any:
+    if is_emulated(tensor) and tensor.dim() and not spec:
+        return _repr(function, tensor)
+    return function(tensor, spec)
+
+
+def _pinned(tensor: Tensor) -> Tensor:
+    tensor.untyped_storage().emulated_as_pinned = True
+    return tensor
+
+
+def _is_pinned(tensor: Tensor) -> bool:
+    return hasattr(tensor.untyped_storage(), "emulated_as_pinned")
+
+
+def _pin(tensor: Tensor) -> Tensor:
+    if not tensor.is_cpu:
+        raise RuntimeError("only dense CPU tensors can be pinned")
+    return tensor if _is_pinned(tensor) else _pinned(tensor.clone())
+
+
+_HANDLERS: dict[Any, Handler] = {
+    torch.device: _device,
+    torch._C._nn._parse_to: _parse_to,
+    torch._has_compatible_shallow_copy_type: _can_set_data,
+    Tensor.device.__get__: lambda _, tensor: shown_device(tensor),
+    Tensor.is_cuda.__get__: lambda _, tensor: shown_device(tensor).type == "cuda",
+    Tensor.data.__set__: _set_data,
+    Tensor.to: _to,
+    Tensor.cuda: lambda _, *args, **kwargs: move("cuda", *args, **kwargs),
+    Tensor.type: _type,
+    Tensor.pin_memory: lambda _, tensor, *args, **kwargs: _pin(tensor),
+    Tensor.is_pinned: lambda _, tensor, *args, **kwargs: _is_pinned(tensor),
+    Tensor.__setitem__: _set_item,
+    Tensor.__repr__: _repr,
+    Tensor.__format__: _format,
+}
+
+
+class DeviceNames(TorchFunctionMode):  # type: ignore[misc]
+    def __torch_function__(self, function: Handler, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not open_sessions:  # A thread may outlive the block that it started in.
+            return function(*args, **kwargs)
+        try:
+            if handler := _HANDLERS.get(function):
+                return handler(function, *args, **kwargs)
+            if "device" in kwargs:
+                kwargs = {**kwargs, "device": carrier_for(kwargs["device"])}
+            if kwargs.get("pin_memory"):
+                return _pinned(function(*args, **{**kwargs, "pin_memory": False}))
+            return function(*args, **kwargs)
+        except (RuntimeError, TypeError) as error:
+            if error.args and isinstance(message := error.args[0], str):
+                shown = str(current_session().torch_device)
+                error.args = message.replace(str(CARRIER), shown), *error.args[1:]
+            raise
+
+
+def translating() -> AbstractContextManager[object]:
+    """Switch the mode on in this thread, unless it is on."""
+    stack = _get_current_function_mode_stack()
+    return nullcontext() if any(isinstance(each, DeviceNames) for each in stack) else DeviceNames()
+
+
+def with_translation(function: Handler) -> Handler:
+    @functools.wraps(function)
+    def translated(*args: Any, **kwargs: Any) -> Any:
+        with translating():
+            return function(*args, **kwargs)
+
+    return translated

@@ -1,0 +1,43 @@
+"""The policy for code that asks for values on the host."""
+
+import inspect
+import warnings
+from collections.abc import Iterable
+
+import torch
+
+from kvbudget import UnsupportedError
+from kvbudget_fake._emulation.contents import Operand
+from kvbudget_fake._emulation.session import current_session
+
+_WHY_UNKNOWN = "the emulated device keeps no values for tensors above 4 MiB, or computed from them"
+
+
+def require_values(operands: Iterable[Operand], purpose: str) -> None:
+    current_session().refuse_while_capturing(purpose)
+    if not all(each.known for each in operands):
+        raise UnsupportedError(
+            f"{purpose} needs values that are unknown: {_WHY_UNKNOWN}; use smaller tensors here, "
+            "or keep this step off the device"
+        )
+
+
+def host_values(source: Operand, purpose: str, *, nan_if_unknown: bool = True) -> torch.Tensor:
+    """Read an operand. Unknown floats are NaN, with a warning; other unknowns are an error."""
+    dtype = source.layout.dtype
+    if not source.known and nan_if_unknown and (dtype.is_floating_point or dtype.is_complex):
+        current_session().refuse_while_capturing(purpose)
+        warn(f"{purpose} gives NaN: {_WHY_UNKNOWN}")
+        return torch.tensor(torch.nan).to(dtype).expand(source.layout.shape)
+    require_values([source], purpose)
+    if source.contents.assumed:
+        warn(f"{purpose} gives an assumed value: a choice among unknown values was made up")
+    return source.read()
+
+
+def warn(message: str) -> None:
+    """Point the warning at the first caller outside torch and the emulation."""
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("torch", "kvbudget_fake"):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(f"kvbudget: {message}", RuntimeWarning, stacklevel=level)

@@ -1,0 +1,81 @@
+"""Finding code on the stack that would catch running out of memory, before it has done so."""
+
+import ast
+import builtins
+import functools
+import linecache
+from types import CodeType, FrameType
+
+# These catch every error only to report it.
+_RUNNERS = frozenset(
+    {
+        *("_pytest", "pytest", "pluggy", "xdist", "execnet", "unittest", "hypothesis", "doctest"),
+        *("runpy", "importlib", "threading", "multiprocessing", "concurrent", "asyncio", "click"),
+        *("contextlib", "site", "torch", "kvbudget", "kvbudget_fake"),
+    }
+)
+_SWALLOWING_BLOCKS = frozenset({"suppress", "raises", "assertRaises", "assertRaisesRegex"})
+
+
+def catching_line(frame: FrameType | None) -> str | None:
+    """Name the innermost line on the stack that a handler covers. It errs towards finding one."""
+    while frame is not None:
+        code = frame.f_code
+        if code.co_exceptiontable:
+            package = str(frame.f_globals.get("__name__")).partition(".")[0]
+            if package not in _RUNNERS and _is_covered(code, frame.f_lineno):
+                return f"{code.co_filename}:{frame.f_lineno}"
+        frame = frame.f_back
+    return None
+
+
+def _is_covered(code: CodeType, lineno: int) -> bool:
+    covered = _covered_lines(code.co_filename)
+    return covered is None or lineno in covered
+
+
+@functools.cache
+def _covered_lines(filename: str) -> frozenset[int] | None:
+    """List the lines of a file that are under a handler, or None where there is no source."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(filename)))
+    except SyntaxError:
+        return None
+    if not tree.body:
+        return None
+    lines: set[int] = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Try | ast.TryStar):
+            catches = any(map(_handler_catches, node.handlers))
+        elif isinstance(node, ast.With):
+            catches = any(_block_catches(item.context_expr) for item in node.items)
+        else:
+            continue
+        if catches:
+            lines.update(range(node.lineno, (node.body[-1].end_lineno or 0) + 1))
+    return frozenset(lines)
+
+
+def _handler_catches(handler: ast.ExceptHandler) -> bool:
+    leaves = ast.Return | ast.Continue | ast.Break
+    if isinstance(handler.body[-1], ast.Raise) and not any(
+        isinstance(node, leaves) for node in ast.walk(handler)
+    ):
+        return False
+    return handler.type is None or _may_match(handler.type)
+
+
+def _block_catches(manager: ast.expr) -> bool:
+    return (
+        isinstance(manager, ast.Call)
+        and ast.unparse(manager.func).rpartition(".")[2] in _SWALLOWING_BLOCKS
+        and any(map(_may_match, manager.args))
+    )
+
+
+def _may_match(classes: ast.expr) -> bool:
+    if isinstance(classes, ast.Tuple):
+        return any(map(_may_match, classes.elts))
+    builtin = getattr(builtins, ast.unparse(classes), None)
+    # torch's error is a RuntimeError. A name that is not built in could stand for anything.
+    return not isinstance(builtin, type) or issubclass(RuntimeError, builtin)

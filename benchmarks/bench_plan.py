@@ -1,0 +1,135 @@
+"""The planner against kvfit and against vLLM's own planning code, and at ten times the size.
+
+kvfit is installed into a temporary folder and needs the Hub. vLLM runs under the interpreter that
+VLLM_PYTHON names, or under this one. A comparison that cannot run is left out, with the reason.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+import tracemalloc
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from kvbudget.planning import plan
+
+ROOT = Path(__file__).parents[1]
+MODELS = ROOT / "examples" / "models"
+HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Row = tuple[str, float, str]
+
+
+def measure() -> list[Row]:
+    rows = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for comparison in (_against_kvfit, _against_vllm, _at_ten_times):
+            try:
+                rows += comparison(Path(scratch))
+            except subprocess.CalledProcessError as error:
+                reason = error.stderr.strip().rpartition("\n")[2]
+                print(f"skipped {comparison.__name__}: {reason}", file=sys.stderr)
+    return rows
+
+
+def _run(*command: object, stdin: str = "", **environment: str) -> str:
+    return subprocess.run(
+        [str(word) for word in command],
+        input=stdin,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        check=True,
+    ).stdout
+
+
+def _best_seconds(*calls: Callable[[], object], rounds: int) -> list[float]:
+    """Taking turns exposes every side to the same load."""
+    times = [[timeit.timeit(call, "gc.enable()", number=1) for call in calls] for _ in range(rounds)]
+    return [min(column) for column in zip(*times, strict=True)]
+
+
+def _against_kvfit(scratch: Path) -> Iterator[Row]:
+    python = sys.executable
+    _run(python, "-m", "pip", "install", "--target", scratch / "kvfit", "kvfit==0.3.0")
+    fetch = f"import huggingface_hub as hub; print(hub.hf_hub_download({HUB_MODEL!r}, 'config.json'))"
+    local = _run(python, "-c", fetch).strip()
+    ours = (python, "-m", "kvbudget", "plan", "--device", "h100-80gb", "--max-model-len", 4096)
+    theirs = (python, "-m", "kvfit", HUB_MODEL, "--hardware", "h100-80", "--context", 4096)
+    kvfit, from_config, from_hub = _best_seconds(
+        lambda: _run(*theirs, PYTHONPATH=str(scratch / "kvfit")),
+        lambda: _run(*ours, local),
+        lambda: _run(*ours, HUB_MODEL),
+        rounds=7,
+    )
+    print(f"kvfit {kvfit:.2f} s, config {from_config:.2f} s, Hub {from_hub:.2f} s", file=sys.stderr)
+    yield "plan, whole process, local config: time against kvfit", from_config / kvfit, "<= 1"
+    yield "plan, whole process, Hub id: time against kvfit (no target)", from_hub / kvfit, ">= 0"
+
+
+def _against_vllm(scratch: Path) -> Iterator[Row]:
+    """Both sides read the config afresh for each case. Imports are left out of both."""
+    cases = [
+        (
+            str(MODELS / name),
+            "h100-80gb",
+            {
+                "kv_cache_memory_bytes": 20 << 30,
+                "max_model_len": length,
+                "tensor_parallel_size": ranks,
+                "pipeline_parallel_size": stages,
+            },
+        )
+        for name in ("qwen3-8b", "qwen3-32b")
+        for length, ranks, stages in ((32768, 2, 1), (8192, 4, 1), (4096, 2, 2), (16384, 8, 1))
+    ]
+    lines = "".join(json.dumps(case) + "\n" for case in [cases[0], *cases])
+    python = os.environ.get("VLLM_PYTHON", sys.executable)
+    output = _run(python, ROOT / "tools" / "_vllm_reference.py", stdin=lines)
+    answers = [json.loads(line) for line in output.splitlines() if line.startswith("{")][1:]
+    plan(cases[0][0], "h100-80gb")
+    seconds = []
+    for (folder, card, settings), answer in zip(cases, answers, strict=True):
+        start = time.perf_counter()
+        blocks = plan(folder, card, **settings).cache.num_blocks
+        seconds.append(time.perf_counter() - start)
+        assert blocks == answer["cache"]["num_blocks"]
+    theirs, ours = statistics.median(each["seconds"] for each in answers), statistics.median(seconds)
+    print(f"a case: vLLM {theirs * 1e3:.0f} ms, kvbudget {ours * 1e3:.1f} ms", file=sys.stderr)
+    yield "plan in a running process: times faster than vLLM's code", theirs / ours, ">= 100"
+
+
+def _at_ten_times(scratch: Path) -> Iterator[Row]:
+    config = json.loads((MODELS / "qwen3-32b" / "config.json").read_text())
+
+    def job(layers: int, stages: int) -> Callable[[], object]:
+        path = scratch / f"{layers}.json"
+        path.write_text(json.dumps(config | {"num_hidden_layers": layers}))
+        return lambda: plan(path, "h200", pipeline_parallel_size=stages, advice=False)
+
+    for grown, pair in {
+        "layers": (job(64, 1), job(640, 1)),
+        "layers and stages": (job(64, 4), job(640, 40)),
+    }.items():
+        usual, large = _best_seconds(*pair, rounds=5)
+        yield f"plan with ten times the {grown}: time", large / usual, "<= 10"
+        usual, large = map(_peak_bytes, pair)
+        yield f"plan with ten times the {grown}: host memory", large / usual, "<= 10"
+
+
+def _peak_bytes(call: Callable[[], object]) -> int:
+    tracemalloc.start()
+    call()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+if __name__ == "__main__":
+    for label, ratio, target in measure():
+        print(f"{ratio:8.2f}  {target:<7} {label}")

@@ -1,0 +1,27 @@
+"""What the plugin adds to pytest's start-up when no test uses it."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ROUNDS = 15
+
+
+def _seconds(folder: str, *options: str) -> float:
+    # Other installed plugins would pad both sides, and flatter the ratio.
+    env = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    command = [sys.executable, "-m", "pytest", "-q", *options]
+    started = time.perf_counter()
+    subprocess.run(command, cwd=folder, env=env, check=True, capture_output=True)
+    return time.perf_counter() - started
+
+
+def measure() -> list[tuple[str, float, str]]:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "test_one.py").write_text("def test_one():\n    assert 1 + 1 == 2\n")
+        rounds = [(_seconds(folder, "-p", "kvbudget"), _seconds(folder)) for _ in range(ROUNDS)]
+    loaded, absent = map(min, zip(*rounds, strict=True))
+    return [("pytest start-up with the plugin unused / without it", loaded / absent, "<= 1.1")]

@@ -1,0 +1,90 @@
+"""`kvbudget plan`."""
+
+import argparse
+import re
+import sys
+from contextlib import redirect_stdout
+
+import attrs
+
+from kvbudget._errors import InputError
+from kvbudget._profile import Profile
+from kvbudget.cli._output import print_json, warn
+from kvbudget.cli._plan_flags import add_engine_flags, read_engine_flags
+from kvbudget.cli._plan_view import show_comparison, show_plan
+from kvbudget.planning import plan
+from kvbudget.planning._engines import engine_names
+
+ACCEPTS_UNKNOWN = True
+
+# A comma also separates a fake's options, as in fake:24GiB,context=512MiB.
+_NEXT_DEVICE = re.compile(r",(?![^,]*=)(?!\d{3}\b)")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "kvbudget plan MODEL --device DEVICE [options] [vllm serve flags]"
+    parser.epilog = "Exit status: 0 if it fits (on any of the devices), 1 if not, 2 if refused."
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="a folder, config.json or Hub id")
+    parser.add_argument("--model", dest="named_model", help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--device",
+        action="append",
+        help="a card (h100-80gb), a size (24GiB) or a real device (cuda:0); "
+        "several, with commas, are compared",
+    )
+    parser.add_argument("--engine", help=f"{', '.join(engine_names())}; the default suits the card")
+    parser.add_argument(
+        "--compile-cache",
+        "--compile_cache",
+        choices=["cold", "warm"],
+        default="cold",
+        help="cold, the default, plans the first start",
+    )
+    parser.add_argument("--offline", action="store_true", help="use the defaults of LLM()")
+    parser.add_argument("--profile", metavar="FILE", help="a saved profile to use for estimates")
+    add_engine_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    settings, words = read_engine_flags(args)
+    model = _model([word for word in (args.model, *words, args.named_model) if word is not None])
+    devices = [name for listed in args.device or () for name in _NEXT_DEVICE.split(listed)]
+    saved = Profile.load(args.profile) if args.profile is not None else None
+    with redirect_stdout(sys.stderr):  # Vendor libraries print as they load.
+        plans = [
+            plan(
+                model,
+                device,
+                engine=args.engine,
+                offline=args.offline,
+                compile_cache=args.compile_cache,
+                profile=saved,
+                **settings,
+            )
+            for device in devices or [None]
+        ]
+    if args.ignored:
+        warn(f"ignored, as they do not affect memory: {' '.join(dict.fromkeys(args.ignored))}")
+    if args.json:
+        results = [attrs.asdict(each) for each in plans]
+        print_json(results[0] if len(plans) == 1 else {"plans": results})
+    elif len(plans) == 1:
+        show_plan(model, plans[0])
+    else:
+        show_comparison(model, plans)
+    for each in plans:
+        for warning in each.warnings:
+            warn(warning if len(plans) == 1 else f"{each.device}: {warning}")
+    return 0 if any(each.fits for each in plans) else 1
+
+
+def _model(words: list[str]) -> str:
+    if words[:2] == ["vllm", "serve"]:
+        del words[:2]
+    if not words:
+        raise InputError("name a model: a folder, a config.json or a Hub id")
+    if len(words) > 1:
+        raise InputError(
+            f"{len(words)} words belong to no flag; give one model, and join devices with commas"
+        )
+    return words[0]

@@ -1,0 +1,54 @@
+"""The card to plan for: a catalogue card, a bare size, or a real device as it is now."""
+
+import attrs
+
+from kvbudget._capabilities import supports
+from kvbudget._errors import BackendUnavailableError, InputError
+from kvbudget._records import DeviceInfo
+from kvbudget._registry.devices import open_device
+from kvbudget._registry.plugins import entry_points
+from kvbudget.planning._records import Basis
+from kvbudget.protocols import Capability, Device
+
+
+@attrs.frozen(kw_only=True)
+class Card:
+    """``used_bytes`` are in use once a process has its context; None if that is not known."""
+
+    info: DeviceInfo
+    total_bytes: int
+    used_bytes: int | None
+    basis: Basis
+
+    def older_than(self, major: int, minor: int = 0) -> bool:
+        """Whether a CUDA card is known to be below this compute capability."""
+        return self.generation is not None and self.generation < (major, minor)
+
+    @property
+    def generation(self) -> tuple[int, int] | None:
+        return self.info.compute_capability if self.info.platform == "cuda" else None
+
+
+def read_card(device: str | Device | None) -> Card:
+    if device is None:
+        try:
+            return _card(open_device(), "measured")
+        except BackendUnavailableError:
+            raise InputError(
+                "no accelerator was found; name a card or a size, as in --device h100-80gb"
+            ) from None
+    if not isinstance(device, str):
+        return _card(device, "measured")
+    name = device.strip()
+    if ":" in name or name.lower() in (*entry_points(), "npu"):
+        return _card(open_device(name), "given" if name.startswith("fake") else "measured")
+    card = _card(open_device(f"fake:{name or '?'}"), "given")
+    return attrs.evolve(card, used_bytes=card.used_bytes or None)
+
+
+def _card(device: Device, basis: Basis) -> Card:
+    free, total = device.mem_get_info()
+    describe = getattr(device, "describe", None)
+    described = describe and supports(device, Capability.DESCRIPTION)
+    info = describe() if describe and described else DeviceInfo(name=type(device).__name__)
+    return Card(info=info, total_bytes=total, used_bytes=total - free, basis=basis)

@@ -1,0 +1,1 @@
+"""From a model's files to its shapes: layers, parameters and cache, on each rank."""

@@ -1,0 +1,182 @@
+"""From a config to a model's shapes, or to a refusal that names what is not modelled."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from kvbudget._errors import InputError, UnsupportedError
+from kvbudget.planning._models.config import Config
+from kvbudget.planning._models.families import ALIASES, FAMILIES, Family
+from kvbudget.planning._models.parts import Attention, LatentAttention, Layer, Part
+from kvbudget.planning._models.vision import WRAPPERS, Tower
+
+# Fields that change the cache or the weights. One that is set, and that the family's reader did
+# not ask for, means that the model is not what its model_type says.
+_FEATURES = {
+    "index_topk": "sparse attention with an indexer cache",
+    "compress_ratios": "a compressed cache",
+    "sparse_attention_config": "sparse attention",
+    "block_configs": "a different searched shape for each layer",
+    "per_layer_config": "a different shape for each layer",
+    "dual_chunk_attention_config": "dual chunk attention",
+    "linear_attn_config": "Kimi delta attention",
+    "linear_num_value_heads": "linear attention",
+    "hybrid_override_pattern": "Mamba layers",
+    "mamba_d_state": "Mamba layers",
+    "ssm_state_size": "Mamba layers",
+    "ssm_cfg": "Mamba layers",
+    "kv_lora_rank": "latent attention",
+    "attention_chunk_size": "chunked attention",
+    "num_kv_shared_layers": "layers that share a cache",
+    "cross_attention_layers": "cross-attention",
+    "add_cross_attention": "cross-attention",
+    "is_encoder_decoder": "an encoder and a decoder",
+    "num_experts": "a mixture of experts",
+    "num_local_experts": "a mixture of experts",
+    "n_routed_experts": "a mixture of experts",
+    "vision_config": "a vision tower",
+    "audio_config": "an audio tower",
+    "vision_lora": "a vision adapter",
+}
+_GENERATING = r"(ForCausalLM|LMHeadModel|ForConditionalGeneration)"
+# These kinds of scaling are already included in max_position_embeddings.
+_SCALING_INCLUDED = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Model:
+    """A decoder's shapes, before they are split over ranks. Sizes are in elements.
+
+    ``position_elements`` are whole on every rank, and ``layer_input_elements`` are split.
+    ``rotary_elements`` is the table of sines and cosines.
+    """
+
+    family_name: str
+    family: Family
+    layers: tuple[Layer, ...]
+    parts: tuple[Part, ...]
+    hidden: int
+    vocab: int
+    embedding_width: int
+    tied: bool
+    position_elements: int
+    layer_input_elements: int
+    rotary_elements: int
+    default_length: int
+    longest_length: int
+    dtype: str
+    state_dtype: str
+    tower: Tower | None
+
+    def has(self, kind: type) -> bool:
+        return any(isinstance(part, kind) for part in self.parts)
+
+
+def read_model(fields: Mapping[str, Any], *, text_only: bool, windows: bool = True) -> Model:
+    """``text_only`` leaves out a vision tower, and ``windows=False`` caps the context instead."""
+    outer = Config(fields, aliases=ALIASES)
+    name, text_fields = _text_family(outer)
+    family = FAMILIES[name]
+    config = Config(text_fields, defaults=family.defaults, aliases=ALIASES)
+    default_length, longest_length = _lengths(name, config)
+    if not windows:
+        window = config.optional_size("sliding_window") or longest_length
+        default_length, longest_length = min(default_length, window), min(longest_length, window)
+        config.fields = {**text_fields, "sliding_window": None}
+    if config.get("use_bidirectional_attention") in (True, "all"):
+        raise UnsupportedError("bidirectional attention keeps no KV cache, and is not modelled")
+
+    layers = tuple(family.layers(config))
+    parts = tuple(dict.fromkeys(part for layer in dict.fromkeys(layers) for part in layer))
+    attention = [part for part in parts if isinstance(part, Attention | LatentAttention)]
+    if not attention:
+        raise UnsupportedError("a model with no attention layers is not modelled")
+    hidden, vocab = config.size("hidden_size"), config.size("vocab_size")
+    wrapper = WRAPPERS.get(outer.text("model_type"))
+    if wrapper:
+        config.read.update(("vision_config", "audio_config"))
+    _refuse_features(config, f"in a {name!r} model")
+
+    embedding_width = config.size("word_embed_proj_dim", hidden)
+    positions = config.size("max_position_embeddings")
+    position_elements = 0 if embedding_width == hidden else 2 * hidden * embedding_width
+    if family.position_offset is not None:
+        position_elements += hidden * (positions + family.position_offset)
+    layer_inputs = len(layers) * config.size("hidden_size_per_layer_input", 0, least=0)
+    rotary_widths = {
+        part.head_dim if isinstance(part, Attention) else part.rope_dim for part in attention
+    }
+    rotary_share = config.number("partial_rotary_factor", 1) * (family.position_offset is None)
+    return Model(
+        family_name=name,
+        family=family,
+        layers=layers,
+        parts=parts,
+        hidden=hidden,
+        vocab=vocab,
+        embedding_width=embedding_width,
+        tied=config.flag("tie_word_embeddings"),
+        position_elements=position_elements,
+        layer_input_elements=layer_inputs
+        * (config.size("vocab_size_per_layer_input", vocab, least=0) + hidden),
+        rotary_elements=int(positions * sum(rotary_widths) * min(rotary_share, 1)),
+        default_length=default_length,
+        longest_length=longest_length,
+        dtype=outer.text("dtype") or config.text("dtype"),
+        state_dtype=config.text(family.state_dtype_field or "") or "auto",
+        tower=wrapper.tower(outer, hidden) if wrapper and not text_only else None,
+    )
+
+
+def _text_family(outer: Config) -> tuple[str, Mapping[str, Any]]:
+    """Find the family and the fields of the text model, which a wrapper may nest."""
+    model_type = outer.text("model_type")
+    if not model_type:
+        raise InputError("config.json has no 'model_type'; use the model's complete config")
+    nested = outer.section("text_config")
+    if model_type in WRAPPERS:
+        inner = nested.text("model_type")
+        name = inner if inner in FAMILIES else WRAPPERS[model_type].text_family
+        stem = r"\w+"
+    elif model_type in FAMILIES:
+        name, stem = model_type, FAMILIES[model_type].architecture
+    else:
+        for section in (nested, outer):
+            _refuse_features(section, f"in the family {model_type!r}")
+        raise UnsupportedError(
+            f"the model family {model_type!r} is not modelled; docs/planning-models.md lists "
+            "those that are"
+        )
+    for architecture in outer.items("architectures")[:1]:
+        if not re.fullmatch(stem + _GENERATING, str(architecture), re.IGNORECASE):
+            raise UnsupportedError(
+                f"the architecture {architecture!r} is not modelled; only the text-generating "
+                f"form of the family {model_type!r} is"
+            )
+    if model_type not in WRAPPERS or not nested.fields:
+        return name, outer.fields
+    tied = {"tie_word_embeddings": outer.get("tie_word_embeddings")}
+    return name, {**nested.fields, **({} if nested.get(*tied) is not None else tied)}
+
+
+def _refuse_features(config: Config, where: str) -> None:
+    for key, feature in _FEATURES.items():
+        if config.fields.get(key) and key not in config.read:
+            raise UnsupportedError(f"{feature} ({key!r}) {where} is not modelled")
+
+
+def _lengths(family_name: str, config: Config) -> tuple[int, int]:
+    """The context length that vLLM takes by default, and the longest that it accepts."""
+    keys = ("max_position_embeddings", "max_seq_len", "seq_length", "max_sequence_length")
+    length = config.optional_size("model_max_length") or min(
+        config.size(key) for key in keys if config.get(key) is not None
+    )
+    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    kind = rope.text("rope_type") or rope.text("type")
+    if kind not in _SCALING_INCLUDED and family_name != "gemma3_text":
+        length = config.checked_size("rope_scaling", int(length * rope.number("factor", 1)))
+    if kind in ("longrope", "su"):
+        return config.size("original_max_position_embeddings", length), length
+    return length, length

@@ -1,0 +1,79 @@
+"""The parameter tensors that one rank loads."""
+
+from collections.abc import Iterator, Mapping
+
+import attrs
+
+from kvbudget._errors import UnsupportedError
+from kvbudget._layout.groups import round_up
+from kvbudget.planning._models.checkpoint import Checkpoint, Section
+from kvbudget.planning._models.model import Model
+from kvbudget.planning._models.parts import Matrix, Part, Shard, Split
+from kvbudget.planning._models.quantization import Quantization
+
+VOCAB_PADDING = 64
+
+
+def shards(model: Model, split: Split) -> dict[Part, Shard]:
+    return {part: part.shard(model.hidden, split) for part in model.parts}
+
+
+def vocab_rows(model: Model, ranks: int) -> int:
+    """The rows of the embedding that one rank holds."""
+    return round_up(round_up(model.vocab, VOCAB_PADDING), ranks) // ranks
+
+
+@attrs.frozen(kw_only=True)
+class Weights:
+    """Sizes a model's sections from its config, and to a checkpoint's sizes where there is one.
+
+    A checkpoint says how large each section is, and the config says what share a rank holds.
+    """
+
+    model: Model
+    quantization: Quantization | None
+    checkpoint: Checkpoint | None
+    element_bytes: int
+
+    def __attrs_post_init__(self) -> None:
+        if self.quantization and self.quantization.unknown and not self.checkpoint:
+            raise UnsupportedError(
+                f"the size of {self.quantization.unknown} weights cannot be counted from a config; "
+                "plan from the Hub id, or from a folder with the safetensors files"
+            )
+
+    def on_rank(self, sections: list[Section], split: Split) -> Iterator[int]:
+        """The bytes of each tensor in ``sections``. A layer's small tensors count as one."""
+        shares = shards(self.model, split)
+        wholes = shards(self.model, Split()) if self.checkpoint else {}
+        for section in sections:
+            rows = vocab_rows(self.model, split.ranks)
+            tensors = self._counted(section, shares, split.ranks, rows)
+            saved = self.checkpoint.nbytes(section, self.element_bytes) if self.checkpoint else 0
+            if saved:
+                counted = sum(self._counted(section, wholes, 1, self.model.vocab))
+                tensors = [nbytes * saved // counted for nbytes in tensors]
+            yield from filter(None, tensors)
+
+    def _counted(
+        self, section: Section, shares: Mapping[Part, Shard], ranks: int, rows: int
+    ) -> list[int]:
+        model, element = self.model, self.element_bytes
+        if isinstance(section, int):
+            layer = [shares[part] for part in model.layers[section]]
+            matrices = [self._nbytes(section, each) for shard in layer for each in shard.matrices]
+            return [*matrices, element * sum(shard.plain_elements for shard in layer)]
+        if section == "embedding":
+            unsplit = model.position_elements + model.hidden * model.family.final_norm_vectors
+            tables = (rows * model.embedding_width, unsplit, model.layer_input_elements // ranks)
+            return [element * elements for elements in tables]
+        if section == "head":
+            head = self._nbytes(None, Matrix("lm_head", rows, model.embedding_width))
+            return [head, element * rows * model.family.head_bias]
+        return [element * model.tower.elements // ranks] if model.tower else []
+
+    def _nbytes(self, layer: int | None, matrix: Matrix) -> int:
+        chosen = self.quantization and self.quantization.format_of(layer, matrix.name)
+        if chosen:
+            return chosen.nbytes(matrix)
+        return matrix.outputs * matrix.inputs * matrix.copies * self.element_bytes

@@ -1,0 +1,103 @@
+"""What a plan says. The fields are also the keys of ``kvbudget plan --json``."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+import attrs
+
+Basis = Literal["exact", "measured", "estimated", "given"]
+
+
+@attrs.frozen(kw_only=True)
+class Figure:
+    """A size, the range in which the real one is expected, and how it is known."""
+
+    bytes: int
+    low: int
+    high: int
+    basis: Basis
+
+
+@attrs.frozen(kw_only=True)
+class Memory:
+    """One rank's card. The fields from ``context`` on add up to ``total``.
+
+    ``context`` is in use before the engine's baseline, and so outside ``requested``.
+    ``activations`` includes workspaces, and ``non_torch`` whatever else the engine holds.
+    A negative ``kv_cache`` or ``headroom`` is a shortfall.
+    """
+
+    total: Figure
+    requested: Figure
+    context: Figure
+    weights: Figure
+    activations: Figure
+    non_torch: Figure
+    graphs: Figure
+    kv_cache: Figure
+    headroom: Figure
+
+
+@attrs.frozen(kw_only=True)
+class Cache:
+    """The block pool. The first four fields are as the engine would print them.
+
+    ``resident_requests`` counts the full-length requests that the pool really holds, and
+    ``largest_model_len`` is the longest request that it can serve. ``state_bytes`` is what each
+    request takes for recurrent state, however short it is.
+    """
+
+    block_size: int
+    num_blocks: int
+    kv_tokens: int
+    max_concurrency: float
+    resident_requests: int
+    largest_model_len: int
+    blocks_per_request: int
+    block_bytes: int
+    state_bytes: int
+
+
+@attrs.frozen(kw_only=True)
+class Stage:
+    """One rank of a pipeline stage."""
+
+    layers: int
+    parameter_bytes: int
+    block_bytes: int
+
+
+@attrs.frozen(kw_only=True)
+class Advice:
+    """Flags to append, with which the model was planned again and did fit.
+
+    ``marginal`` means that it would not fit at the low end of the estimates.
+    """
+
+    args: tuple[str, ...]
+    summary: str
+    marginal: bool
+
+
+@attrs.frozen(kw_only=True)
+class Plan:
+    """``memory`` is the tightest rank's, and ``settings`` has the engine's defaults filled in.
+
+    When the model does not fit, ``problem`` says why and ``shortfall_bytes`` by how much. When it
+    does, ``pin_args`` are the flags that fix the cache at its present size.
+    """
+
+    fits: bool
+    marginal: bool
+    device: str
+    engine: str
+    settings: Mapping[str, int | float | str] = attrs.field(hash=False)
+    memory: Memory
+    cache: Cache
+    stages: tuple[Stage, ...]
+    problem: str | None
+    shortfall_bytes: int
+    advice: tuple[Advice, ...] = ()
+    pin_args: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()

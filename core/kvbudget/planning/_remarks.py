@@ -1,0 +1,71 @@
+"""What a plan assumed, and what its reader should beware of."""
+
+from collections.abc import Iterator
+
+from kvbudget._units import MiB, format_size
+from kvbudget.planning._models.parts import LatentAttention
+from kvbudget.planning._planner import Outcome
+
+
+def notes(outcome: Outcome) -> Iterator[str]:
+    plan, deployment = outcome.plan, outcome.deployment
+    request, settings, startup = deployment.request, deployment.settings, outcome.tightest.startup
+    if not (settings.max_num_seqs and settings.max_num_batched_tokens):
+        entry = "LLM()" if request.offline else "the server"
+        yield (
+            f"Batches of {deployment.batch_tokens:,} tokens and {deployment.sequences:,} "
+            f"sequences, from the defaults of {entry} on this card."
+        )
+    if deployment.extensible and settings.gpu_memory_utilization is None:
+        yield f"{plan.engine} takes all free memory by default, less a margin."
+    if request.card.used_bytes is None:
+        yield f"A context of {format_size(plan.memory.context.bytes)} is assumed for this card."
+    if startup.compile_bytes >= 16 * MiB:
+        yield (
+            f"A first start compiles, which adds {format_size(startup.compile_bytes)} to the peak; "
+            "--compile-cache warm plans later starts."
+        )
+    if not startup.measured:
+        weights = deployment.weights
+        source = "the safetensors headers" if weights.checkpoint else "the config"
+        form = weights.quantization.name if weights.quantization else deployment.dtype
+        tower = ", with the vision tower" if deployment.model.tower else ""
+        yield f"Weights ({form}) are counted from {source}{tower}."
+    if settings.kv_cache_dtype == "auto" and deployment.cache_dtype == "fp8":
+        yield "The checkpoint's quantization config selects an fp8 cache."
+    if settings.kv_cache_dtype not in ("auto", deployment.cache_dtype):
+        yield f"vLLM ignores --kv-cache-dtype for {deployment.model.family_name}."
+    if plan.cache.state_bytes:
+        yield (
+            f"Blocks hold {plan.cache.block_size:,} tokens, to match a recurrent state. Each "
+            f"request takes {format_size(plan.cache.state_bytes)} of state, however short it is."
+        )
+    elif settings.block_size not in (None, plan.cache.block_size):
+        yield f"{plan.engine} replaces --block-size with {plan.cache.block_size}."
+    elif not settings.block_size and deployment.model.has(LatentAttention):
+        yield "Some latent-attention kernels pick a larger block; --block-size settles it."
+    if settings.data_parallel_size > 1:
+        yield f"The figures are for each of the {settings.data_parallel_size} replicas."
+
+
+def warnings(outcome: Outcome) -> Iterator[str]:
+    plan, request = outcome.plan, outcome.deployment.request
+    card, engine = request.card, request.engine
+    yield from request.files.warnings
+    if card.info.platform != engine.platform and card.used_bytes is not None:
+        yield f"These are {engine.name}'s rules for {engine.platform}, not this card's."
+    if card.info.unified_memory:
+        yield "This card shares the host's memory, so the estimates may be out by several GiB."
+    if outcome.tightest.startup.measured and "model" not in outcome.tightest.startup.profile.labels:
+        yield "The profile has no labels, so it was not checked against this model and batch."
+    headroom = min((rank.memory.headroom for rank in outcome.ranks), key=lambda spare: spare.low)
+    if plan.fits and headroom.low < 0:
+        yield (
+            f"The headroom of {format_size(headroom.bytes)} is less than the estimates' error, so "
+            "start-up may run out of memory; give the engine a smaller share or cache."
+        )
+    elif plan.marginal:
+        yield (
+            "At the low end of the estimates the cache would not hold one request; "
+            "--max-model-len -1 lets the engine take the longest that does fit."
+        )

@@ -1,0 +1,269 @@
+"""Pieces of ordinary torch code whose memory is recorded on a GPU and compared with the emulation.
+
+A case is a function that builds its inputs on "cuda" and returns the step to be measured.
+"""
+
+import gc
+import threading
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+HALF, BRAIN, SINGLE = torch.float16, torch.bfloat16, torch.float32
+CASES = {}
+
+
+def measure(case):
+    """Return how far allocated memory peaks above, and ends above, its level before the step."""
+    step = case()
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    result = step()
+    torch.cuda.synchronize()
+    peak, kept = torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated()
+    del result
+    return {"peak": peak - before, "kept": kept - before}
+
+
+def case(function):
+    CASES[function.__name__] = function
+    return function
+
+
+def floats(*shape, dtype=SINGLE, grad=False):
+    return lambda: torch.randn(*shape, dtype=dtype, device="cuda", requires_grad=grad)
+
+
+def indices(limit, *shape):
+    return lambda: torch.randint(limit, shape, device="cuda")
+
+
+def operator(name, function, *inputs):
+    CASES[name] = lambda: partial(function, *(make() for make in inputs))
+
+
+def backward(function):
+    def step(*inputs):
+        output = function(*inputs)
+        output.backward(torch.ones_like(output))
+
+    return step
+
+
+MATRIX, TRAINED = floats(2048, 4096), floats(2048, 4096, grad=True)
+LOW, LOW_TRAINED = floats(2048, 4096, dtype=BRAIN), floats(2048, 4096, dtype=BRAIN, grad=True)
+WEIGHT, BIAS = floats(1024, 4096, dtype=BRAIN), floats(1024, dtype=BRAIN)
+GAIN = floats(4096, dtype=BRAIN, grad=True)
+LOGITS = floats(256, 50272)
+
+operator("add_mixed_dtypes", torch.add, MATRIX, LOW)
+operator("contiguous", lambda x: x.t().contiguous(), MATRIX)
+operator("cat", lambda x: torch.cat([x, x.flip(0)], 1), MATRIX)
+operator("stack", lambda x: torch.stack([x, x]), MATRIX)
+operator("where", lambda x: torch.where(x > 0, x, 0.0), MATRIX)
+operator("masked_fill", lambda x: x.masked_fill(x > 0, 0), MATRIX)
+operator("repeat", lambda x: x.repeat(2, 1), LOW)
+operator("repeat_interleave", lambda x: x.repeat_interleave(2, dim=0), LOW)
+operator("pad", lambda x: F.pad(x, (0, 64)), MATRIX)
+operator("roll", lambda x: x.roll(1, 1), MATRIX)
+operator("triu", torch.triu, MATRIX)
+operator("to_host_strided", lambda x: x[:, ::2].cpu(), lambda: torch.ones(2048, 4096).cuda())
+operator("from_host_converted", lambda: torch.ones(2048, 4096).to("cuda", HALF))
+operator("matmul", lambda x, w: x @ w.t(), LOW, WEIGHT)
+operator("matmul_strided", lambda x, w: x[:, ::2] @ w[:, ::2].t(), LOW, WEIGHT)
+operator("matmul_broadcast", torch.matmul, floats(8, 4, 256, 64), floats(8, 1, 64, 256))
+operator("linear_bias", F.linear, LOW, WEIGHT, BIAS)
+operator("linear_backward", backward(F.linear), LOW_TRAINED, WEIGHT)
+operator("einsum", partial(torch.einsum, "bthd,bshd->bhts"), *[floats(4, 512, 8, 64)] * 2)
+operator("matrix_vector", torch.mv, MATRIX, floats(4096))
+operator("sum_all", torch.sum, MATRIX)
+operator("sum_rows", lambda x: x.sum(-1), MATRIX)
+operator("sum_columns", lambda x: x.sum(0), MATRIX)
+operator("sum_widened", lambda x: x.sum(-1, dtype=SINGLE), LOW)
+operator("sum_of_mask", lambda x: (x > 0).sum(), MATRIX)
+operator("variance", lambda x: x.var(-1), MATRIX)
+operator("logsumexp", lambda x: x.logsumexp(-1), MATRIX)
+operator("cumsum", lambda x: x.cumsum(-1), LOGITS)
+operator("softmax", lambda x: x.softmax(-1), LOGITS)
+operator("softmax_strided", lambda x: x.t().softmax(-1), MATRIX)
+operator("softmax_half_to_float", lambda x: x.softmax(-1, SINGLE), floats(2048, 4096, dtype=HALF))
+operator("softmax_brain_to_float", lambda x: x.softmax(-1, SINGLE), LOW)
+operator("softmax_backward", backward(lambda x: x.softmax(-1)), TRAINED)
+operator("cross_entropy_backward", backward(F.cross_entropy), TRAINED, indices(4096, 2048))
+operator("mse_loss", F.mse_loss, MATRIX, MATRIX)
+operator("argmax", lambda x: x.argmax(-1), LOGITS)
+operator("sort_logits", lambda x: x.sort(-1), LOGITS)
+operator("sort_logits_brain", lambda x: x.sort(-1), floats(64, 128256, dtype=BRAIN))
+operator("sort_short_rows", lambda x: x.sort(-1), MATRIX)
+operator("sort_flat", torch.sort, indices(128, 1 << 20))
+operator("sort_columns", lambda x: x.sort(0), floats(8192, 512))
+operator("topk_logits", lambda x: x.topk(50), LOGITS)
+operator("topk_router", lambda x: x.topk(8), floats(8192, 128))
+operator("multinomial", lambda x: x.softmax(-1).multinomial(1), LOGITS)
+operator("randperm", lambda: torch.randperm(1 << 20, device="cuda"))
+operator("nonzero", torch.nonzero, lambda: torch.ones(1024, 1024, dtype=torch.bool).cuda())
+operator("unique", torch.unique, lambda: torch.arange(1 << 20, device="cuda") % 1000)
+operator("one_hot", lambda x: F.one_hot(x, 128), indices(128, 8192, 8))
+operator("gather_rows", lambda x, rows: x[rows], MATRIX, indices(2048, 4096))
+operator("index_add", lambda x, rows: x.index_add(0, rows, x), MATRIX, indices(2048, 2048))
+operator("gather_rows_backward", backward(lambda x, rows: x[rows]), TRAINED, indices(2048, 4096))
+operator("embedding_backward", backward(F.embedding), indices(2048, 8192), TRAINED)
+operator("embedding_backward_short", backward(F.embedding), indices(2048, 1024), TRAINED)
+operator("dropout_backward", backward(F.dropout), TRAINED)
+operator("gated_backward", backward(lambda x: F.silu(x) * x + F.gelu(x)), LOW_TRAINED)
+operator("layer_norm", lambda x: F.layer_norm(x, (4096,)), LOW)
+operator("layer_norm_strided", lambda x: F.layer_norm(x.t(), (2048,)), LOW)
+operator(
+    "layer_norm_backward", backward(lambda x, w: F.layer_norm(x, (4096,), w)), LOW_TRAINED, GAIN
+)
+operator("rms_norm_backward", backward(lambda x, w: F.rms_norm(x, (4096,), w)), LOW_TRAINED, GAIN)
+operator("group_norm", lambda x: F.group_norm(x, 8), floats(16, 64, 64, 64))
+operator("max_pool", lambda x: F.max_pool2d(x, 2), floats(16, 64, 64, 64))
+operator("interpolate", lambda x: F.interpolate(x, scale_factor=2), floats(16, 64, 64, 64))
+operator("convolution", F.conv2d, floats(16, 64, 64, 64), floats(128, 64, 3, 3))
+
+
+def attention(name, *, dtype=BRAIN, heads=16, shared=16, width=128, mask=None, backend=None):
+    def attend(query, key, value, *masks):
+        options = {"is_causal": not masks, "enable_gqa": shared != heads}
+        run = partial(F.scaled_dot_product_attention, query, key, value, *masks, **options)
+        if backend is None:
+            return run()
+        with sdpa_kernel(backend):
+            return run()
+
+    masks = [] if mask is None else [lambda: torch.ones(2, 1, 1024, 1024, dtype=mask).cuda()]
+    for suffix, step in ("", attend), ("_backward", backward(attend)):
+        inputs = [
+            floats(2, count, 1024, width, dtype=dtype, grad=bool(suffix))
+            for count in (heads, shared, shared)
+        ]
+        operator(f"attention_{name}{suffix}", step, *inputs, *masks)
+
+
+attention("causal")
+attention("grouped", shared=4)
+attention("masked", mask=torch.bool)
+attention("masked_grouped", shared=4, mask=torch.bool)
+attention("single", dtype=SINGLE)
+attention("single_grouped", dtype=SINGLE, shared=4)
+attention("wide", width=512, heads=4, shared=4)
+attention("flash", backend=SDPBackend.FLASH_ATTENTION)
+attention("flash_grouped", shared=4, backend=SDPBackend.FLASH_ATTENTION)
+attention("efficient", mask=torch.bool, backend=SDPBackend.EFFICIENT_ATTENTION)
+attention("math", backend=SDPBackend.MATH)
+
+
+def perceptron():
+    layers = nn.Linear(1024, 4096), nn.GELU(), nn.LayerNorm(4096), nn.Linear(4096, 1024)
+    return nn.Sequential(*layers).cuda(), torch.randn(2048, 1024, device="cuda")
+
+
+def training(make_optimizer, *, autocast=False):
+    model, batch = perceptron()
+    optimizer = make_optimizer(model.parameters())
+
+    def step():
+        for _ in range(2):
+            optimizer.zero_grad()
+            with torch.autocast("cuda", dtype=BRAIN, enabled=autocast):
+                loss = model(batch).pow(2).mean()
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+
+    return step
+
+
+CASES["train_adamw"] = partial(training, torch.optim.AdamW)
+CASES["train_adamw_fused"] = partial(training, partial(torch.optim.AdamW, fused=True))
+CASES["train_sgd"] = partial(training, partial(torch.optim.SGD, momentum=0.9))
+CASES["train_autocast"] = partial(training, torch.optim.AdamW, autocast=True)
+
+
+@case
+def autocast_inference():
+    model, batch = perceptron()
+    return torch.no_grad()(torch.autocast("cuda")(lambda: model(batch).softmax(-1)))
+
+
+@case
+def checkpointed():
+    model, batch = perceptron()
+    return lambda: checkpoint(model, model(batch), use_reentrant=False).sum().backward()
+
+
+@case
+def matmul_in_thread_and_stream():
+    matrix = MATRIX()
+
+    def step():
+        matrix @ matrix.t()
+        thread = threading.Thread(target=lambda: matrix @ matrix.t())
+        thread.start()
+        thread.join()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return matrix @ matrix.t()
+
+    return step
+
+
+@case
+def graph_capture():
+    model, batch = perceptron()
+
+    @torch.no_grad()
+    def step():
+        model(batch)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            output = model(batch)
+        graph.replay()
+        return graph, output
+
+    return step
+
+
+@case
+def encoder_layer_backward():
+    layer = nn.TransformerEncoderLayer(512, 8, batch_first=True, device="cuda")
+    return partial(backward(layer), torch.randn(8, 512, 512, device="cuda"))
+
+
+@case
+def recurrent():
+    layer = nn.LSTM(512, 512, device="cuda")
+    return partial(torch.no_grad()(layer), torch.randn(16, 256, 512, device="cuda"))
+
+
+def language_model(model_type, mode, **settings):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"hidden_size": 1024, "num_hidden_layers": 2, "num_attention_heads": 8}
+    config = AutoConfig.for_model(model_type, vocab_size=32000, **sizes, **settings)
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(config, dtype=BRAIN)
+        tokens = torch.randint(32000, (4, 512))
+    if mode == "train":
+        return lambda: model(tokens, labels=tokens).loss.backward()
+    if mode == "generate":
+        options = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": True, "top_p": 0.9}
+        return partial(model.eval().generate, tokens, **options)
+    return partial(torch.inference_mode()(model.eval()), tokens)
+
+
+GROUPED = {"intermediate_size": 2816, "num_key_value_heads": 2}
+EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 512, **GROUPED}
+for mode in "forward", "train", "generate":
+    CASES[f"llama_{mode}"] = partial(language_model, "llama", mode, **GROUPED)
+    CASES[f"moe_{mode}"] = partial(language_model, "qwen3_moe", mode, **EXPERTS)
+CASES["gpt2_forward"] = partial(language_model, "gpt2", "forward")
+CASES["gemma_forward"] = partial(
+    language_model, "gemma3_text", "forward", sliding_window=128, **GROUPED
+)

@@ -1,0 +1,28 @@
+import gc
+import json
+
+import pytest
+
+from tests.planning.models import CONFIGS
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Each profile collects garbage, which is slow once other tests have imported torch."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """Write a config, given whole or by its name in configs.json, to a new folder."""
+
+    def write(config, **changes):
+        folder = tmp_path_factory.mktemp("model")
+        fields = CONFIGS[config] if isinstance(config, str) else config
+        (folder / "config.json").write_text(json.dumps(fields | changes))
+        return folder
+
+    return write

@@ -1,0 +1,174 @@
+"""Configs and flags as people save and type them."""
+
+import json
+
+import pytest
+
+from kvbudget import GiB, UnsupportedError
+from kvbudget.planning import config_fingerprint, plan
+from tests.planning.models import CONFIGS, LLAMA_8B, QWEN3_8B
+
+H100 = ("--device", "h100-80gb", "--json")
+
+
+def assert_refused(result, *causes):
+    assert (result.code, result.out) == (2, "")
+    assert result.err.count("\n") == 1
+    for cause in causes:
+        assert cause in result.err
+
+
+SAVED = {
+    "bom": lambda fields: json.dumps(fields).encode("utf-8-sig"),
+    "utf-16": lambda fields: json.dumps(fields).encode("utf-16"),
+    "crlf": lambda fields: json.dumps(fields, indent=1).replace("\n", "\r\n").encode(),
+    "reordered": lambda fields: json.dumps(dict(reversed(fields.items()))).encode(),
+    "floats": lambda fields: json.dumps(fields | {"hidden_size": 4096.0}).encode(),
+    "nulls": lambda fields: json.dumps(
+        dict.fromkeys(
+            ["head_dim", "rope_scaling", "sliding_window", "quantization_config", "text_config", "layer_types", "torch_dtype", "attention_bias", "tie_word_embeddings", "num_experts", "vision_config"]
+        )
+        | fields
+    ).encode(),
+}
+
+
+@pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)
+def test_a_config_gives_the_same_plan_however_it_was_saved(model, tmp_path, save):
+    (tmp_path / "config.json").write_bytes(save(LLAMA_8B))
+    assert plan(tmp_path / "config.json", "l40s") == plan(model(LLAMA_8B), "l40s")
+
+
+def test_a_fingerprint_follows_the_model_and_not_the_file():
+    same = dict(reversed(LLAMA_8B.items())) | {"moe_intermediate_size": None, "use_cache": True}
+    assert config_fingerprint(same) == config_fingerprint(LLAMA_8B)
+    assert config_fingerprint(CONFIGS["llama"]) != config_fingerprint(LLAMA_8B)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "not valid JSON"),
+        (json.dumps(LLAMA_8B)[:80], "not valid JSON"),
+        ("[" * 100_000, "not valid JSON"),
+        ("[]", "JSON object"),
+        ("{}", "model_type"),
+        ('{"model_type": "llama"}', "hidden_size"),
+    ],
+    ids=["empty", "truncated", "nested", "list", "no fields", "no sizes"],
+)
+def test_a_broken_config_is_refused(cli, tmp_path, text, cause):
+    (tmp_path / "config.json").write_text(text)
+    assert_refused(cli("plan", tmp_path, *H100), cause)
+
+
+def test_a_missing_or_huge_config_is_refused(cli, tmp_path):
+    assert_refused(cli("plan", tmp_path, *H100), "config.json", "No such file")
+    assert_refused(cli("plan", tmp_path / "absent", *H100), "does not exist")
+    with (tmp_path / "config.json").open("wb") as file:
+        file.truncate(GiB)
+    assert_refused(cli("plan", tmp_path, *H100), "over the limit")
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"hidden_size": "4096"}, "hidden_size"),
+        ({"num_attention_heads": 0}, "num_attention_heads"),
+        ({"vocab_size": -1}, "vocab_size"),
+        ({"hidden_size": 10**8, "intermediate_size": 10**8}, "check the config's sizes"),
+        ({"rope_scaling": {"factor": float("nan")}}, "factor"),
+        ({"layer_types": ["full_attention"]}, "lists 1 layers"),
+        ({"layer_types": ["conv"] * 32}, "'conv' layers"),
+        ({"model_type": "jamba"}, "'jamba'"),
+        ({"model_type": "glm_moe_dsa", "index_topk": 2048}, "sparse attention"),
+        ({"kv_lora_rank": 512}, "latent attention"),
+        ({"num_local_experts": 8}, "mixture of experts"),
+        ({"cross_attention_layers": [3]}, "cross-attention"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
+    ],
+    ids=str,
+)
+def test_an_absurd_or_unmodelled_config_is_refused_by_name(cli, model, changes, cause):
+    assert_refused(cli("plan", model(LLAMA_8B, **changes), *H100), cause)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        *((f"--gpu-memory-utilization {value}", "utilization") for value in (0, -1, "nan", "90%")),
+        ("--gpu-memory-utilization 90", "write 0.9"),
+        ("--kv-cache-memory-bytes -5", "negative"),
+        ("--kv-cache-memory-bytes=-5GiB", "negative"),
+        ("--device=-24GiB", "negative"),
+        ("--device h1000", "h1000"),
+        ("--device tpu:0", "tpu"),
+        ("--engine sglang", "vllm-0.35"),
+        ("-tp 3", "does not divide the model's 32 attention heads"),
+        ("-tp 0", "--tensor-parallel-size"),
+        ("-pp 40", "36 layers"),
+        ("--max-model-len 1M", "limit of 40960"),
+        ("--block-size 24", "multiple of 16"),
+        ("--max-num-seqs 512 --max-num-batched-tokens 256", "--max-num-seqs"),
+        ("--no-enable-chunked-prefill --max-num-batched-tokens 2048", "chunked prefill"),
+        ("--enable-extensible-kv-cache --kv-cache-memory-bytes 9G", "fixed cache size"),
+        ("--kv-cache-dtype nvfp4", "not modelled"),
+        ("--quantization awq", "unquantized checkpoint"),
+        ("--speculative-config {}", "speculative decoding"),
+        ("--speculative_config.method ngram", "speculative decoding"),
+        ("--enable-lora", "LoRA"),
+        ("--cpu-offload-gb=10", "offloading"),
+        ("--max-model-length 4096", "did you mean --max-model-len?"),
+        ("-cc.mode 0", "'mode'"),
+        ("second-model", "one model"),
+    ],
+)
+def test_a_bad_flag_is_refused(cli, flags, cause):
+    assert_refused(cli("plan", QWEN3_8B, *H100, *flags.split()), cause)
+
+
+def test_a_pasted_serve_command_is_read_in_either_spelling(cli):
+    plain = cli("plan", QWEN3_8B, *H100, "--tensor-parallel-size", 2, "--max-model-len", 32768)
+    pasted = cli(
+        *("plan", *H100, "vllm", "serve", "--port", 8000, QWEN3_8B, "--tensor_parallel_size=2"),
+        *("--api-key", "hunter2", "--max_model_len", "32K", "--trust_remote_code"),
+        *("--served-model-name", "a", "b", "--override-generation-config.top_k", 20),
+    )
+    assert pasted.json == plain.json
+    assert "--port --api-key --trust-remote-code --served-model-name" in pasted.err
+    assert "hunter2" not in pasted.err
+
+
+@pytest.mark.parametrize(
+    ("size", "nbytes"), [("24GiB", 24 * GiB), ("24 gb", 24 * 10**9), ("40.5G", 81 * GiB // 2)]
+)
+def test_a_device_may_be_a_size(size, nbytes):
+    assert plan(QWEN3_8B, size, advice=False).memory.total.bytes == nbytes
+
+
+def test_an_unknown_setting_is_refused_in_python_too():
+    with pytest.raises(UnsupportedError, match="enable_lora"):
+        plan(QWEN3_8B, "h200", enable_lora=True)
+
+
+def test_a_nested_text_config_takes_its_familys_defaults(model):
+    text = {key: CONFIGS["gemma3"][key] for key in ("hidden_size", "intermediate_size")}
+    text |= {"num_hidden_layers": 14, "sliding_window": 1024}
+    nested = model({"model_type": "gemma3", "text_config": text})
+    flat = plan(model("gemma3", max_position_embeddings=None), "l4")
+    assert plan(nested, "l4", language_model_only=True) == flat
+    assert plan(nested, "l4", limit_mm_per_prompt={"image": 0, "video": 0}) == flat
+
+
+def test_overrides_can_lengthen_the_context():
+    longer = {"max_position_embeddings": 131072, "rope_scaling": {"rope_type": "yarn", "factor": 4}}
+    assert plan(QWEN3_8B, "h200", hf_overrides=longer).settings["max_model_len"] == 131072
+
+
+def test_a_models_name_stays_text_in_the_terminal(cli, tmp_path):
+    folder = tmp_path / "[red]x\x1b[2J"
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(LLAMA_8B))
+    assert "[red]x\\x1b[2J on " in cli("plan", folder, "--device", "h200").out

@@ -1,0 +1,53 @@
+"""An engine release is one entry. Here it is vLLM 0.6, whose figures for OPT-125m are published."""
+
+import attrs
+import pytest
+
+from kvbudget import GiB, KiB, MiB
+from kvbudget.planning import _engines, plan
+from kvbudget.planning._tensors import held, spike
+from tests.planning.models import OPT_125M
+
+CUBLAS_WORKSPACE = 8 * MiB + 128 * KiB
+
+
+def sorting_sampler(device, logits):
+    """vLLM 0.6 applies top-k and top-p by sorting every row of float32 logits."""
+    count = logits.rows * logits.columns
+    floats, indices, mask = 4 * count, 8 * count, count
+    with held(device, CUBLAS_WORKSPACE, logits.nbytes, floats, floats, indices):
+        # torch.sort numbers the elements, and its radix sort needs a second copy of the pairs.
+        spike(device, indices, floats + indices)
+        spike(device, mask, floats, floats, mask, floats)
+
+
+@pytest.fixture
+def opt_125m(model, monkeypatch):
+    def plan_under(rule):
+        newer = _engines.choose_engine("vllm-0.33", "cuda")
+        release = attrs.evolve(
+            newer,
+            name="vllm-0.6",
+            rule=rule,
+            utilization=0.9,
+            sampler=sorting_sampler,
+            overheads=attrs.evolve(newer.overheads, library_bytes=0),
+        )
+        monkeypatch.setattr(_engines, "ENGINES", [release])
+        return plan(model(OPT_125M), "fake:10GiB", engine="vllm-0.6", enforce_eager=True)
+
+    return plan_under
+
+
+def test_opt_125m_peaks_and_gets_blocks_as_vllm_0_6_measured(opt_125m):
+    found = opt_125m("additive")
+    assert (found.settings["max_num_batched_tokens"], found.settings["max_num_seqs"]) == (2048, 256)
+    peak = found.memory.weights.bytes + found.memory.activations.bytes
+    assert peak / GiB == pytest.approx(0.7077, abs=0.005)
+    assert found.cache.block_size == 16
+    assert found.cache.num_blocks == pytest.approx(15_095, abs=10)
+
+
+def test_the_default_rule_also_charges_what_the_allocator_holds_unused(opt_125m):
+    fewer = opt_125m("additive").cache.num_blocks - opt_125m("default").cache.num_blocks
+    assert fewer == pytest.approx(40, abs=15)
