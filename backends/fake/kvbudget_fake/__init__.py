@@ -1,1 +1,25 @@
-"""A deterministic fake accelerator."""
+"""A deterministic twin of an accelerator, which uses no memory for what it allocates."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from kvbudget_fake._backend import backend
+    from kvbudget_fake._device import FakeDevice
+    from kvbudget_fake._emulation import emulate
+
+__all__ = ["FakeDevice", "backend", "emulate"]
+
+_MODULES = {"FakeDevice": "_device", "backend": "_backend", "emulate": "_emulation"}
+
+
+def __getattr__(name: str) -> object:
+    # pytest imports this package on every start, for its plugin, so the rest loads on demand.
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from importlib import import_module
+
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

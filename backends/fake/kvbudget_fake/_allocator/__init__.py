@@ -1,0 +1,1 @@
+"""PyTorch's caching allocator, rule for rule, with torch_npu's variations."""

@@ -1,0 +1,69 @@
+"""The fake's entry point, which turns a selector into a fresh card."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from kvbudget import DeviceInfo, GiB, InputError, MiB, parse_size
+from kvbudget_fake._cards import cards_named, catalogue
+from kvbudget_fake._device import FakeDevice
+
+_INDEXES = tuple("01234567")
+_INDEXED_CARD_BYTES = 80 * GiB
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise InputError(f"write true or false, not {text!r}")
+    return text.lower() == "true"
+
+
+_OPTIONS: dict[str, tuple[str, Callable[[str], object]]] = {
+    "allocator": ("allocator", str.lower),
+    "context": ("context_bytes", parse_size),
+    "expandable_segments": ("expandable_segments", _switch),
+    "max_split_size": ("max_split_size_bytes", parse_size),
+    "tie_break": ("tie_break", str.lower),
+    "process_accounting": ("process_accounting", _switch),
+}
+
+
+class FakeBackend:
+    detectable = False
+
+    def devices(self) -> Mapping[str, DeviceInfo]:
+        return {key: self.open(key).describe() for key in ("0", *catalogue())}
+
+    def open(self, selector: str) -> FakeDevice:
+        """Open ``CARD[,OPTION=VALUE...]``, where the card is an index, a name or a size."""
+        card, *options = re.split(r",(?=\s*[^\d\s])", selector)
+        return FakeDevice(**_card(card.strip() or "0") | dict(map(_option, options)))
+
+
+def _card(text: str) -> dict[str, Any]:
+    if text in _INDEXES:
+        return {"total_bytes": _INDEXED_CARD_BYTES, "info": DeviceInfo(name=f"card {text}")}
+    match cards_named(text):
+        case [key]:
+            return catalogue()[key]
+        case [_, *_] as keys:
+            raise InputError(f"{text!r} could be {' or '.join(keys)}; name one")
+    if not re.match(r"[-+.\d]", text):
+        raise InputError(
+            f"unknown card {text!r}; give a size such as 24GiB, or one of {', '.join(catalogue())}"
+        )
+    total = parse_size(text)
+    if total < MiB:
+        raise InputError(f"a card of {text!r} is under 1 MiB; add a unit, as in 24GiB")
+    return {"total_bytes": total}
+
+
+def _option(text: str) -> tuple[str, object]:
+    name, _, value = (part.strip() for part in text.partition("="))
+    if name not in _OPTIONS or not value:
+        raise InputError(f"{text!r} is not NAME=VALUE with one of: {', '.join(_OPTIONS)}")
+    argument, parse = _OPTIONS[name]
+    return argument, parse(value)
+
+
+backend = FakeBackend()

@@ -1,0 +1,28 @@
+"""What a fake device tells its observers."""
+
+from typing import Any, Literal
+
+import attrs
+
+Kind = Literal[
+    "allocate",
+    "release",
+    "malloc",
+    "free",
+    "empty_cache",
+    "create_pool",
+    "release_pool",
+    "refusal",
+    "reading",
+]
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Event:
+    """One finished call. A ``reading`` is one that revealed the card's free or total memory."""
+
+    kind: Kind
+    nbytes: int = 0
+    handle: Any = None
+    stream: int = 0
+    pool: Any = None
