@@ -3,8 +3,8 @@
 A case is a function that builds its inputs on "cuda" and returns the step to be measured.
 """
 
-import gc
 import threading
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -17,15 +17,16 @@ HALF, BRAIN, SINGLE = torch.float16, torch.bfloat16, torch.float32
 CASES = {}
 
 
-def measure(case):
+def measure(case, around_step=nullcontext):
     """Return how far allocated memory peaks above, and ends above, its level before the step."""
+    torch.manual_seed(0)
     step = case()
-    gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    result = step()
-    torch.cuda.synchronize()
+    with around_step():
+        result = step()
+        torch.cuda.synchronize()
     peak, kept = torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated()
     del result
     return {"peak": peak - before, "kept": kept - before}
@@ -61,6 +62,8 @@ LOW, LOW_TRAINED = floats(2048, 4096, dtype=BRAIN), floats(2048, 4096, dtype=BRA
 WEIGHT, BIAS = floats(1024, 4096, dtype=BRAIN), floats(1024, dtype=BRAIN)
 GAIN = floats(4096, dtype=BRAIN, grad=True)
 LOGITS = floats(256, 50272)
+IMAGES, IMAGES_HALF = floats(16, 64, 64, 64), floats(16, 64, 64, 64, dtype=HALF)
+IMAGES_TRAINED = floats(16, 64, 64, 64, grad=True)
 
 operator("add_mixed_dtypes", torch.add, MATRIX, LOW)
 operator("contiguous", lambda x: x.t().contiguous(), MATRIX)
@@ -123,10 +126,88 @@ operator(
     "layer_norm_backward", backward(lambda x, w: F.layer_norm(x, (4096,), w)), LOW_TRAINED, GAIN
 )
 operator("rms_norm_backward", backward(lambda x, w: F.rms_norm(x, (4096,), w)), LOW_TRAINED, GAIN)
-operator("group_norm", lambda x: F.group_norm(x, 8), floats(16, 64, 64, 64))
-operator("max_pool", lambda x: F.max_pool2d(x, 2), floats(16, 64, 64, 64))
-operator("interpolate", lambda x: F.interpolate(x, scale_factor=2), floats(16, 64, 64, 64))
-operator("convolution", F.conv2d, floats(16, 64, 64, 64), floats(128, 64, 3, 3))
+operator("group_norm", lambda x: F.group_norm(x, 8), IMAGES)
+operator("max_pool", lambda x: F.max_pool2d(x, 2), IMAGES)
+operator("interpolate", lambda x: F.interpolate(x, scale_factor=2), IMAGES)
+operator("convolution", F.conv2d, IMAGES, floats(128, 64, 3, 3))
+operator("convolution_half", F.conv2d, IMAGES_HALF, floats(128, 64, 3, 3, dtype=HALF))
+operator("convolution_pointwise", F.conv2d, IMAGES, floats(128, 64, 1, 1))
+operator("convolution_depthwise", partial(F.conv2d, groups=64), IMAGES, floats(64, 1, 3, 3))
+operator("convolution_1d", F.conv1d, floats(8, 128, 3000), floats(512, 128, 3))
+operator(
+    "convolution_backward", backward(F.conv2d), IMAGES_TRAINED, floats(128, 64, 3, 3, grad=True)
+)
+operator(
+    "convolution_channels_last",
+    F.conv2d,
+    lambda: IMAGES().to(memory_format=torch.channels_last),
+    lambda: floats(128, 64, 3, 3)().to(memory_format=torch.channels_last),
+)
+operator(
+    "batch_norm_backward",
+    backward(lambda x, w: F.batch_norm(x, None, None, w, w, training=True)),
+    IMAGES_TRAINED,
+    floats(64, grad=True),
+)
+operator("group_norm_backward", backward(lambda x: F.group_norm(x, 8)), IMAGES_TRAINED)
+operator("sort_flat_floats", torch.sort, floats(1 << 22))
+operator("sort_flat_short", torch.sort, indices(128, 65536))
+operator("sort_few_rows", lambda x: x.sort(-1), floats(8, 151936))
+operator("sort_long_rows", lambda x: x.sort(-1), floats(4, 1 << 21))
+operator("topk_flat", lambda x: x.topk(1000), floats(1 << 24))
+operator("topk_columns", lambda x: x.topk(4, 0), MATRIX)
+operator("median", torch.median, MATRIX)
+operator("median_rows", lambda x: x.median(-1), MATRIX)
+operator("max_all", torch.max, MATRIX)
+operator("max_rows", lambda x: x.max(-1), MATRIX)
+operator("max_columns", lambda x: x.max(0), MATRIX)
+operator("mean_columns", lambda x: x.mean(0), LOW)
+operator("norm", torch.norm, MATRIX)
+operator("any_nan", lambda x: x.isnan().any(), MATRIX)
+operator("is_finite", lambda x: x.isfinite().all(), MATRIX)
+operator("is_close", torch.isclose, MATRIX, MATRIX)
+operator("count_nonzero", torch.count_nonzero, MATRIX)
+operator("cumsum_flat", lambda x: x.cumsum(0), floats(1 << 22))
+operator("cumsum_of_mask", lambda x: (x > 0).cumsum(-1), MATRIX)
+operator("bincount", torch.bincount, indices(128, 1 << 18))
+operator("histc", lambda x: x.histc(128, 0, 127), floats(1 << 20))
+operator("is_in", torch.isin, indices(4096, 256, 1024), indices(4096, 3))
+operator("masked_select", lambda x: x[torch.ones_like(x, dtype=torch.bool)], floats(512, 1024))
+operator("masked_assign", lambda x: x.__setitem__(x > 0, 0), MATRIX)
+operator("assign_rows", lambda x, rows: x.__setitem__(rows, x.flip(0)), MATRIX, indices(2048, 2048))
+operator("scatter", lambda x, at: x.scatter(1, at, x), MATRIX, indices(4096, 2048, 4096))
+operator(
+    "gather_backward", backward(lambda x, at: x.gather(1, at)), TRAINED, indices(4096, 2048, 8)
+)
+operator("index_select", lambda x, rows: x.index_select(0, rows), MATRIX, indices(2048, 4096))
+operator("normalize", F.normalize, MATRIX)
+operator("outer", torch.outer, floats(4096), floats(4096))
+operator("distances", torch.cdist, floats(2048, 256), floats(2048, 256))
+operator("fourier", torch.fft.rfft, MATRIX)
+operator("inverse", torch.linalg.inv, floats(2048, 2048))
+operator("singular_values", torch.linalg.svdvals, floats(1024, 1024))
+operator("bernoulli", lambda x: x.sigmoid().bernoulli(), MATRIX)
+operator("multinomial_replaced", lambda x: x.softmax(-1).multinomial(4, True), LOGITS)
+operator("logistic_loss_backward", backward(F.binary_cross_entropy_with_logits), TRAINED, MATRIX)
+operator("mse_loss_backward", backward(F.mse_loss), TRAINED, MATRIX)
+operator("l1_loss", F.l1_loss, MATRIX, MATRIX)
+operator("linear_bias_single", F.linear, MATRIX, floats(1024, 4096), floats(1024))
+operator("from_host_strided", lambda: torch.ones(2048, 4096)[:, ::2].cuda())
+operator("to_host_converted", lambda x: x.to("cpu", HALF), lambda: torch.ones(2048, 4096).cuda())
+operator(
+    "decode_attention",
+    partial(F.scaled_dot_product_attention, enable_gqa=True),
+    floats(4, 32, 1, 128, dtype=BRAIN),
+    *[floats(4, 8, 8192, 128, dtype=BRAIN)] * 2,
+)
+for name, dtype in ("brain", BRAIN), ("half", HALF):
+    operator(
+        f"grouped_matmul_{name}",
+        lambda x, w, ends: F.grouped_mm(x, w.transpose(1, 2), offs=ends),
+        floats(2048, 1024, dtype=dtype),
+        floats(8, 2048, 1024, dtype=dtype),
+        lambda: torch.arange(256, 2049, 256, dtype=torch.int32, device="cuda"),
+    )
 
 
 def attention(name, *, dtype=BRAIN, heads=16, shared=16, width=128, mask=None, backend=None):
@@ -234,6 +315,27 @@ def graph_capture():
 def encoder_layer_backward():
     layer = nn.TransformerEncoderLayer(512, 8, batch_first=True, device="cuda")
     return partial(backward(layer), torch.randn(8, 512, 512, device="cuda"))
+
+
+@case
+def block_used_on_another_stream():
+    stream = torch.cuda.Stream()
+
+    def step():
+        MATRIX().record_stream(stream)
+        torch.cuda.synchronize()
+        return MATRIX()
+
+    return step
+
+
+@case
+def convolutional_training():
+    def block(inputs, outputs):
+        return nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU()
+
+    layers = *block(3, 64), nn.MaxPool2d(2), *block(64, 128), nn.AdaptiveAvgPool2d(1)
+    return partial(backward(nn.Sequential(*layers).cuda()), floats(32, 3, 128, 128)())
 
 
 @case

@@ -79,7 +79,11 @@ class LanguageModel:
         """Read a checkpoint's safetensors, and move them to the device."""
         with _reported(f"load the weights of {source}"):
             model = self._family.from_pretrained(
-                source, config=self._config, revision=revision, use_safetensors=True, **self._options
+                source,
+                config=self._config,
+                revision=revision,
+                use_safetensors=True,
+                **self._options,
             )
         for parameter in model.parameters():
             parameter.data = parameter.data.to(device)

@@ -24,7 +24,7 @@ def names_a_function(target: str) -> bool:
 
 
 def profile_function(target: str, device: Device, torch_device: str | None) -> Profile:
-    """Import and call the function. If it returns a function, it was loading, and that is the batch.
+    """Import and call the function. If it returns a function, that is the batch.
 
     What the import allocates counts as weights. A function that takes an argument gets the name of
     the torch device.

@@ -131,7 +131,11 @@ def _heads_inside_tokens(like: torch.Tensor, width: int) -> torch.Tensor:
 def _result_like(backend: SDPBackend, like: torch.Tensor, width: int) -> torch.Tensor:
     if backend == EFFICIENT or (width != like.shape[-1] and not like.is_contiguous()):
         return _heads_inside_tokens(like, width)
-    return torch.empty_like(like) if width == like.shape[-1] else like.new_empty(*like.shape[:3], width)
+    return (
+        torch.empty_like(like)
+        if width == like.shape[-1]
+        else like.new_empty(*like.shape[:3], width)
+    )
 
 
 class _FusedAttention(torch.autograd.Function):  # type: ignore[misc]

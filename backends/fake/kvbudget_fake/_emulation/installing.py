@@ -49,7 +49,7 @@ def installed(device: "FakeDevice") -> Iterator[None]:
 
 @contextmanager
 def _translation() -> Iterator[None]:
-    """Unlike a with statement, take out this very mode: a default device may have been set since."""
+    """Unlike a with statement, take out this very mode: others may have been entered since."""
     entered = mode.translating()
     entered.__enter__()
     try:

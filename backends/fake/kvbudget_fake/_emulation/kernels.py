@@ -111,6 +111,7 @@ def _as_kernel(function: Kernel) -> Kernel:
         except torch.OutOfMemoryError as error:
             # On a GPU these frames are C++, so the error keeps no temporary tensor alive.
             del args, kwargs
+            error.__context__ = None
             raise error.with_traceback(None) from None
 
     return kernel

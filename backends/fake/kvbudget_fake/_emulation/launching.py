@@ -9,9 +9,9 @@ from kvbudget import UnsupportedError
 from kvbudget_fake._emulation import scratch
 from kvbudget_fake._emulation.evaluation import Step, flattened
 from kvbudget_fake._emulation.layouts import Layout, infer, tensors_in
+from kvbudget_fake._emulation.naming import CARRIER
 from kvbudget_fake._emulation.operators import Operator
 from kvbudget_fake._emulation.reading import require_values
-from kvbudget_fake._emulation.naming import CARRIER
 from kvbudget_fake._emulation.session import current_session
 from kvbudget_fake._emulation.tensors import new_tensor, operand, place
 
@@ -108,7 +108,7 @@ def _launch_by_value(operator: Operator, arguments: dict[str, Any]) -> Any:
     """Without a meta kernel, or where values decide shapes, only the CPU's kernel can tell."""
     step = _step(operator, arguments, ())
     require_values(step.inputs, operator.name)
-    outs = {name: arguments[name] for name in operator.overwritten}
+    outs: dict[Any, Any] = {name: arguments[name] for name in operator.overwritten}
     hosts = {name: torch.empty(0, dtype=out.dtype) for name, out in outs.items()}
     try:
         values = _step(operator, arguments | hosts, ()).call()
@@ -120,7 +120,9 @@ def _launch_by_value(operator: Operator, arguments: dict[str, Any]) -> Any:
     per_result = values if len(operator.returned) > 1 else [values]
     assumed = any(each.contents.assumed for each in step.inputs)
     results = [
-        _uploaded(value, assumed, outs.get(name)) if name is None or name in outs else arguments[name]
+        _uploaded(value, assumed, outs.get(name))
+        if name is None or name in outs
+        else arguments[name]
         for name, value in zip(operator.returned, per_result, strict=False)
     ]
     scratch.take(operator, arguments, results)

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+_KINDS = "BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short"
+
 
 class _LegacyType(type):
     is_cuda = True
@@ -16,10 +18,23 @@ class _LegacyType(type):
         return torch.empty(0, dtype=cls.dtype, device=device).new(*args)
 
     def __instancecheck__(cls, instance: Any) -> bool:
-        return isinstance(instance, torch.Tensor) and instance.is_cuda and instance.dtype == cls.dtype
+        return (
+            isinstance(instance, torch.Tensor) and instance.is_cuda and instance.dtype == cls.dtype
+        )
 
 
 TYPES = {
     f"{kind}Tensor": _LegacyType(f"{kind}Tensor", (), {"__module__": "torch.cuda"})
-    for kind in "BFloat16 Bool Byte Char Double Float Half Int Long Short".split()
+    for kind in [
+        "BFloat16",
+        "Bool",
+        "Byte",
+        "Char",
+        "Double",
+        "Float",
+        "Half",
+        "Int",
+        "Long",
+        "Short",
+    ]
 }

@@ -1,6 +1,6 @@
 """The torch function mode that translates between the device's two names.
 
-torch switches a mode off while it handles a call, so torch's own Python sees the carrier throughout.
+torch switches a mode off while it handles a call, so its own Python sees only the carrier.
 """
 
 import functools
@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from kvbudget_fake._emulation.naming import CARRIER, device_named, names_npu, to_carrier
@@ -16,7 +17,6 @@ from kvbudget_fake._emulation.session import current_session, open_sessions
 from kvbudget_fake._emulation.tensors import is_emulated, operand
 
 Handler = Callable[..., Any]
-Tensor = torch.Tensor
 
 
 def carrier_for(device: Any) -> Any:
@@ -30,7 +30,7 @@ def shown_device(tensor: Tensor) -> Any:
 
 
 def _device(function: Handler, *args: Any, **kwargs: Any) -> Any:
-    name = args[0] if args else kwargs.get("type", kwargs.get("device"))
+    name: Any = args[0] if args else kwargs.get("type", kwargs.get("device"))
     if type(name) is int:
         return device_named(current_session().device_type, name)
     if names_npu(name) and current_session().device_type == "npu":
@@ -49,7 +49,9 @@ def _to(function: Handler, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
     return function(tensor, *map(carrier_for, args[:1]), *args[1:], **kwargs)
 
 
-def move(kind: str, tensor: Tensor, device: Any = None, non_blocking: bool = False, **options: Any) -> Any:
+def move(
+    kind: str, tensor: Tensor, device: Any = None, non_blocking: bool = False, **options: Any
+) -> Any:
     """``Tensor.cuda`` and ``Tensor.npu``."""
     carrier_for(kind)
     return tensor.to(carrier_for(device or kind), non_blocking=non_blocking, **options)
@@ -66,7 +68,7 @@ def _type(function: Handler, tensor: Tensor, dtype: Any = None, *args: Any, **kw
 
 
 def _set_data(function: Handler, tensor: Tensor, value: Tensor) -> None:
-    """torch moves a parameter in place only between the devices on its list, so swap its insides."""
+    """torch moves a parameter in place only between devices on its list, so swap its insides."""
     if not isinstance(value, Tensor) or is_emulated(tensor) == is_emulated(value):
         function(tensor, value)
         return
@@ -81,7 +83,9 @@ def _set_data(function: Handler, tensor: Tensor, value: Tensor) -> None:
 
 
 def _can_set_data(function: Handler, tensor: Tensor, value: Tensor) -> bool:
-    return {tensor.device.type, value.device.type} == {"cpu", CARRIER.type} or function(tensor, value)
+    return {tensor.device.type, value.device.type} == {"cpu", CARRIER.type} or function(
+        tensor, value
+    )
 
 
 def _set_item(function: Handler, tensor: Tensor, index: Any, value: Any) -> None:
@@ -145,7 +149,9 @@ _HANDLERS: dict[Any, Handler] = {
 
 
 class DeviceNames(TorchFunctionMode):  # type: ignore[misc]
-    def __torch_function__(self, function: Handler, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Handler, _types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if not open_sessions:  # A thread may outlive the block that it started in.
             return function(*args, **kwargs)

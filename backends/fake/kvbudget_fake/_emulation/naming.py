@@ -57,6 +57,7 @@ def check_index(index: int | None) -> None:
 
 def to_carrier(device: Any, emulated_type: str) -> Any:
     """Translate a device argument, leaving the CPU, meta and the like as they are."""
+    index: int | None
     if type(device) is int:
         kind, index = emulated_type, device
     elif isinstance(device, (str, torch.device)):

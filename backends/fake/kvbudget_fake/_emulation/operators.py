@@ -20,7 +20,7 @@ _UNDECLARED_WRITES = {"native_batch_norm": ("running_mean", "running_var")}
 class Operator:
     """``overwritten`` are the ``written`` arguments whose old values do not matter.
 
-    ``returned`` names, for each result, the argument that it is, or None for a new tensor. 
+    ``returned`` names, for each result, the argument that it is, or None for a new tensor.
     ``neutral_kernel`` is the dispatch key of a kernel that only makes views or calls operators.
     """
 
@@ -58,7 +58,9 @@ def describe(overload: Any) -> Operator:
         by_overload_name=overload.overloadpacket,
         parameters=tuple(each.name for each in schema.arguments),
         defaults={each.name: each.default_value for each in schema.arguments},
-        tensor_parameters=tuple(each.name for each in schema.arguments if str(each.type) == "Tensor"),
+        tensor_parameters=tuple(
+            each.name for each in schema.arguments if str(each.type) == "Tensor"
+        ),
         written=(*(each.name for each in written), *_UNDECLARED_WRITES.get(name, ())),
         overwritten=tuple(each.name for each in written if each.is_out or name in _OVERWRITE_SELF),
         returned=tuple(

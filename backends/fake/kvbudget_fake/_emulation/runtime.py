@@ -7,7 +7,7 @@ import uuid
 from types import SimpleNamespace
 from typing import Any
 
-from kvbudget_fake._emulation import graphs, legacy_types, statistics
+from kvbudget_fake._emulation import graphs, legacy_types
 from kvbudget_fake._emulation.naming import check_index, device_named
 from kvbudget_fake._emulation.session import Session
 from kvbudget_fake._emulation.streams import Event, Stream
@@ -52,13 +52,13 @@ class _Runtime:
 
     def stats(self, index: int) -> dict[str, Any]:
         check_index(index)
-        return statistics.nested(self._device)
+        return self._device.statistics()
 
     def reset_peaks(self, index: int) -> None:
         check_index(index)
         self._device.reset_peaks()
 
-    def current_stream(self, index: int) -> Stream:
+    def current_stream(self, index: int) -> Any:
         return Stream(stream_id=self._session.thread.stream_id)
 
     def set_stream(self, stream_id: int, **_: int) -> None:
@@ -132,7 +132,9 @@ def patches(session: Session) -> dict[str, object]:
         "_get_device_properties": lambda index: properties(session),
         "default_generators": (session.generator,),
         "nvtx._nvtx": SimpleNamespace(
-            **dict.fromkeys(["rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"], _nothing)
+            **dict.fromkeys(
+                ["rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"], _nothing
+            )
         ),
         "graphs._cuda_isCurrentStreamCapturing": lambda: session.capture is not None,
         "graphs._graph_pool_handle": graphs.MemPool,

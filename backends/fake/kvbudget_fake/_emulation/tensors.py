@@ -97,7 +97,9 @@ class _Template(torch.Tensor):  # type: ignore[misc]
 
 def new_tensor(session: Session, layout: Layout) -> torch.Tensor:
     storage = DeviceStorage.over(Block(session, layout.span_bytes()))
-    template = torch.Tensor._make_wrapper_subclass(_Template, (0,), dtype=layout.dtype, device=CARRIER)
+    template = torch.Tensor._make_wrapper_subclass(
+        _Template, (0,), dtype=layout.dtype, device=CARRIER
+    )
     with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
         tensor = template.detach()
         _set_storage._op_dk(_CPU_KERNEL, tensor, storage, 0, layout.shape, layout.stride)
