@@ -11,10 +11,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from kvbudget import BackendUnavailableError, InputError
+from kvbudget import BackendUnavailableError, InputError, use_device
 
 if TYPE_CHECKING:
     from kvbudget_fake._device import FakeDevice
+
+
+def device_names(platform: str | None) -> tuple[str, ...]:
+    """The names under which ``kvbudget.open_device`` gives an emulated card."""
+    own = ("npu", "npu:0", "ascend", "ascend:0") if platform == "ascend" else ("cuda", "cuda:0")
+    return (*own, "fake:0")
+
+
+def device_names(platform: str | None) -> tuple[str, ...]:
+    """List the names under which ``open_device`` gives an emulated card of this platform."""
+    backends = ("npu", "ascend") if platform == "ascend" else ("cuda",)
+    return ("fake:0", *backends, *(f"{backend}:0" for backend in backends))
 
 
 @contextmanager
@@ -34,5 +46,6 @@ def emulate(device: "FakeDevice") -> Iterator["FakeDevice"]:
         raise BackendUnavailableError("emulation needs torch; its CPU build is enough")
     from kvbudget_fake._emulation.installing import installed
 
-    with installed(device):
+    names = device_names(device.settings.description().platform)
+    with use_device(device, names=names), installed(device):
         yield device

@@ -11,7 +11,6 @@ import torch
 from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 from torch.utils._device import DeviceContext, _device_constructors
 
-import kvbudget
 from kvbudget_fake._emulation import autocast, kernels, mode, npu, runtime
 from kvbudget_fake._emulation.naming import CARRIER
 from kvbudget_fake._emulation.reading import warn
@@ -22,7 +21,6 @@ if TYPE_CHECKING:
     from kvbudget_fake._device import FakeDevice
 
 _ABSENT = object()
-_NAMES = {"cuda": ("cuda", "cuda:0"), "npu": ("npu", "npu:0", "ascend", "ascend:0")}
 
 
 @contextmanager
@@ -30,9 +28,6 @@ def installed(device: "FakeDevice") -> Iterator[None]:
     kernels.register()
     session = Session(device)
     with ExitStack() as undo:
-        undo.enter_context(
-            kvbudget.use_device(device, names=(*_NAMES[session.device_type], "fake:0"))
-        )
         if not open_sessions:
             undo.enter_context(_patched(_wrappers() | autocast.patches()))
         undo.enter_context(_patched(runtime.patches(session)))

@@ -17,7 +17,7 @@ def properties(session: Session) -> SimpleNamespace:
     major, minor = session.compute_capability
     return SimpleNamespace(
         name=session.info.name,
-        total_memory=session.info.total_bytes,
+        total_memory=session.device.mem_get_info()[1],  # The fake notes who reads its size.
         major=major,
         minor=minor,
         multi_processor_count=session.multiprocessors[0],

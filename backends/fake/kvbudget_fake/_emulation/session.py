@@ -42,7 +42,7 @@ class _ThreadState(threading.local):
 class Session:
     def __init__(self, device: "FakeDevice") -> None:
         self.device = device
-        self.info = device.describe()
+        self.info = device.settings.description()
         self.device_type = "npu" if self.info.platform == "ascend" else "cuda"
         self.torch_device = device_named(self.device_type, 0)
         self.compute_capability = self.info.compute_capability or _UNNAMED_CARD
