@@ -111,8 +111,8 @@ class Budget:
         )
 
     def to_json(self) -> str:
-        fields = {field.alias: getattr(self, field.alias) for field in attrs.fields(Budget)}
-        return _storage.to_json("budget", fields)
+        names = [field.name.lstrip("_") for field in attrs.fields(Budget)]
+        return _storage.to_json("budget", {name: getattr(self, name) for name in names})
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Budget":

@@ -92,8 +92,8 @@ class Profile:
     @classmethod
     def from_json(cls, text: str | bytes) -> "Profile":
         def build(**fields: Any) -> Profile:
-            readings = {name: Snapshot(**fields[name]) for name in _READINGS if name in fields}
-            return cls(**(fields | readings))
+            fields |= {name: Snapshot(**fields[name]) for name in _READINGS if name in fields}
+            return cls(**fields)
 
         return _storage.from_json("profile", text, build)
 

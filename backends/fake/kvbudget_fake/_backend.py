@@ -58,7 +58,7 @@ def _card(text: str) -> dict[str, Any]:
     return {"total_bytes": total}
 
 
-def _option(text: str) -> tuple[str, object]:
+def _option(text: str) -> tuple[str, Any]:
     name, _, value = (part.strip() for part in text.partition("="))
     if name not in _OPTIONS or not value:
         raise InputError(f"{text!r} is not NAME=VALUE with one of: {', '.join(_OPTIONS)}")

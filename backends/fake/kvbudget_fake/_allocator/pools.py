@@ -38,13 +38,11 @@ class Pool:
 
     def reuse(self, size: int) -> Block | None:
         """Take the smallest free block that fits."""
-        block = self.free.first_from(size)
-        if block is None:
-            return None
+        block = self.free.take_best_fit(size)
         limit = self._max_split_size
-        if limit and block.size >= (limit if size < limit else size + OVERSIZE_EXCESS):
+        if limit and block and block.size >= (limit if size < limit else size + OVERSIZE_EXCESS):
+            self.free.add(block)
             return None
-        self.free.remove(block)
         return block
 
     def grow(self, size: int) -> Block | None:
