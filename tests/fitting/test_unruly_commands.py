@@ -37,9 +37,16 @@ def short_grace(monkeypatch):
 @pytest.mark.parametrize("command", [[], ["no-such-program"], ["python job.py"], ["/"]])
 def test_a_missing_command_gets_one_line(cli, command):
     result = cli(*FIT, "--", *command)
-    assert (result.code, result.out) == (2, "")
-    assert "after --" in result.err.splitlines()[-1]
-    assert result.err.splitlines()[-1].startswith("kvbudget: ")
+    assert (result.code, result.out, result.err.count("\n")) == (2, "", 1)
+    assert "after --" in result.err
+
+
+def test_a_script_that_cannot_be_executed_gets_a_plain_error(cli, script):
+    *_, path = script("print(1)")
+    path.chmod(0o755)
+    result = cli(*FIT, "--", path)
+    assert result.code == 2
+    assert result.err.splitlines()[-1].startswith("kvbudget: cannot run")
 
 
 def test_an_import_error_is_inconclusive_and_shown(cli, script):

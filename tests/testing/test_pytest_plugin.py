@@ -1,4 +1,9 @@
+from importlib.util import find_spec
+
 import pytest
+
+# pytester unloads whatever its test imported, and torch does not survive a second import.
+needs_torch = pytest.mark.skipif(find_spec("torch") is None, reason="needs torch")
 
 PLAIN_GPU_TEST = """
     import pytest
@@ -16,20 +21,20 @@ PLAIN_GPU_TEST = """
 
 
 @pytest.fixture(autouse=True)
-def only_this_plugin(monkeypatch):
+def only_this_plugin(pytester, monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setenv("PYTEST_ADDOPTS", "-p kvbudget --strict-markers")
 
 
+@needs_torch
 def test_a_plain_torch_test_passes_on_an_l4_and_conftest_sees_the_gpu(pytester):
-    pytest.importorskip("torch")
     pytester.makeconftest("import torch\nassert torch.cuda.is_available()")
     pytester.makepyfile(PLAIN_GPU_TEST)
     pytester.runpytest_subprocess("--fake-device", "l4").assert_outcomes(passed=1)
 
 
+@needs_torch
 def test_a_plain_torch_test_runs_out_of_memory_on_2_gib(pytester):
-    pytest.importorskip("torch")
     pytester.makepyfile(PLAIN_GPU_TEST)
     result = pytester.runpytest_subprocess("--fake-device=2GiB")
     result.assert_outcomes(failed=1)
@@ -51,14 +56,36 @@ def test_the_suites_card_is_the_fixtures_and_children_get_one_like_it(pytester):
     result.assert_outcomes(passed=1)
 
 
+@needs_torch
+def test_torch_npu_imports_first_and_torch_follows_a_card_that_the_fixture_chose(pytester):
+    pytester.makepyfile(
+        """
+        import pytest
+
+        torch_npu = pytest.importorskip("torch_npu")
+        import torch
+
+        @pytest.mark.parametrize("fake_device", ["1GiB,allocator=ascend"], indirect=True)
+        def test_chosen(fake_device):
+            tensor = torch.empty(1000, dtype=torch.uint8, device="npu")
+            assert fake_device.allocated() == torch_npu.npu.memory_allocated() > tensor.nbytes
+
+        def test_suite():
+            assert torch.npu.mem_get_info()[1] == 3 << 30
+        """
+    )
+    result = pytester.runpytest_subprocess("--fake-device", "3GiB,allocator=ascend")
+    result.assert_outcomes(passed=2)
+
+
 def test_unused_it_imports_nothing_else(pytester):
     pytester.makepyfile(
         """
         import sys
 
         def test_modules():
-            loaded = {name for name in sys.modules if name.startswith(("kvbudget", "torch"))}
-            assert loaded == {"kvbudget_fake", "kvbudget_fake.pytest_plugin"}
+            assert "kvbudget_fake.pytest_plugin" in sys.modules
+            assert not {"torch", "kvbudget", "kvbudget_fake._device"} & set(sys.modules)
         """
     )
     pytester.runpytest_subprocess().assert_outcomes(passed=1)

@@ -23,7 +23,9 @@ def test_each_change_is_listed_with_its_line(make):
         device.empty_cache()
     device.malloc(MiB)
 
-    assert [(c.source, c.allocated_bytes, c.consumed_bytes, c.non_torch_bytes) for c in changes] == [
+    assert [
+        (c.source, c.allocated_bytes, c.consumed_bytes, c.non_torch_bytes) for c in changes
+    ] == [
         ("weights = device.allocate(512 * MiB)", 512 * MiB, 512 * MiB, 0),
         ("return device.malloc(256 * MiB)", 0, 256 * MiB, 256 * MiB),
         ("device.release(weights)", -512 * MiB, 0, 0),

@@ -20,7 +20,7 @@ from kvbudget_fake._allocator.blocks import Block
 from kvbudget_fake._allocator.caching import CachingAllocator, PoolSet
 from kvbudget_fake._allocator.pools import round_up
 from kvbudget_fake._allocator.statistics import Statistics
-from kvbudget_fake._events import Event, Kind
+from kvbudget_fake._events import Event, Kind, observer_makers
 from kvbudget_fake._faults import Faults
 from kvbudget_fake._ledger import Account, Ledger
 from kvbudget_fake._settings import Settings, TieBreak, Variant, whole_bytes
@@ -86,16 +86,16 @@ class FakeDevice:
         self.settings = settings
         self._ledger = ledger
         self._turns = ledger.turns
-        # In recorded traces CUDA's driver hands out ever lower addresses, and Ascend's higher.
-        self._account = Account(ledger, descending_addresses=settings.allocator == "cuda")
+        self._account = Account(ledger, descending_addresses=settings.descending_addresses)
         self._allocator = CachingAllocator(self._account, settings.allocator_rules())
         self._faults = Faults(settings.missing_capabilities())
         self._raw: dict[Allocation, int] = {}
         self._cached: dict[Allocation, Block | None] = {}
         self._graphs: dict[Graph, None] = {}
         self._captures: dict[int, PoolSet] = {}
-        self._observers: tuple[Callable[[Event], object], ...] = ()
+        self._observers = tuple(make(settings, ledger) for make in observer_makers)
         self._statistics: Statistics | None = None
+        self._torch_session: Any = None  # What emulated torch keeps between blocks.
         if not self._account.take(settings.context_bytes):
             raise self._refusal(settings.context_bytes)
 
@@ -278,6 +278,7 @@ class FakeDevice:
         with self._turns:
             self._faults.closed = True
             self._account.give_back(self._account.held_bytes)
+            self._tell("close")
 
     def inject_fault(
         self, method: str, error: BaseException | None = None, *, after: int = 0
@@ -311,9 +312,9 @@ class FakeDevice:
 
     def rehearsal(self) -> Any:
         """Give ``kvbudget fit`` the means to record and replay a command on a card like this."""
-        from kvbudget_fake._fitting import Rehearsal
+        from kvbudget_fake._fitting.rehearsal import Rehearsal
 
-        return Rehearsal(self)
+        return Rehearsal(self.settings)
 
     def _malloc(self, nbytes: int) -> Allocation:
         charge = round_up(nbytes, self.settings.page_bytes)

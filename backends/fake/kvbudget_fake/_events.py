@@ -1,8 +1,12 @@
 """What a fake device tells its observers."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 import attrs
+
+from kvbudget_fake._ledger import Ledger
+from kvbudget_fake._settings import Settings
 
 Kind = Literal[
     "allocate",
@@ -14,6 +18,7 @@ Kind = Literal[
     "release_pool",
     "refusal",
     "reading",
+    "close",
 ]
 
 
@@ -26,3 +31,7 @@ class Event:
     handle: Any = None
     stream: int = 0
     pool: Any = None
+
+
+observer_makers: list[Callable[[Settings, Ledger], Callable[[Event], object]]] = []
+"""Each is asked for an observer of every fake device that this process goes on to make."""

@@ -73,6 +73,11 @@ class Settings:
             if self.expandable_segments:
                 raise InputError("choose either expandable segments or a split limit, not both")
 
+    @property
+    def descending_addresses(self) -> bool:
+        """In recorded traces CUDA's driver hands out ever lower addresses, and Ascend's higher."""
+        return self.allocator == "cuda"
+
     def allocator_rules(self) -> Rules:
         rules = _VARIANTS[self.allocator]
         return attrs.evolve(

@@ -3,17 +3,20 @@
 pytest imports this wherever kvbudget is installed, so each hook imports what it needs when used.
 """
 
+import os
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING
 
 import pytest
+
+from kvbudget_fake._fitting import CARD_VARIABLE
 
 if TYPE_CHECKING:
     from kvbudget_fake._device import FakeDevice
 
 __all__ = ["fake_device"]
 
-_suite_card = pytest.StashKey["FakeDevice"]()
+_suite_card = pytest.StashKey["FakeDevice | None"]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -39,25 +42,29 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _use_card(config: pytest.Config, card: str | None) -> None:
-    if card is None or _suite_card in config.stash:
+    if _suite_card in config.stash or (card is None and CARD_VARIABLE not in os.environ):
         return
     from contextlib import ExitStack
 
     from kvbudget import KVBudgetError
-    from kvbudget_fake._fitting.standing import suite_card
+    from kvbudget_fake._fitting import standing
 
-    stack = ExitStack()
-    config.add_cleanup(stack.close)
-    try:
-        config.stash[_suite_card] = stack.enter_context(suite_card(card))
-    except KVBudgetError as error:
-        raise pytest.UsageError(f"--fake-device: {error}") from None
+    # Python adopts a parent's card as it starts, unless the command replaced PYTHONPATH. The card
+    # of `kvbudget fit` beats the option, because a rerun must be able to resize it.
+    recorded = standing.adopt_inherited_card()
+    if card is not None and not recorded:
+        stack = ExitStack()
+        config.add_cleanup(stack.close)
+        try:
+            stack.enter_context(standing.stand_on(standing.open_card(card)))
+        except KVBudgetError as error:
+            raise pytest.UsageError(f"--fake-device: {error}") from None
+    config.stash[_suite_card] = standing.current_card()
 
 
 def pytest_report_header(config: pytest.Config) -> str | None:
-    if _suite_card not in config.stash:
-        return None
-    return f"kvbudget: torch is emulated on a fake {config.stash[_suite_card].describe().name}"
+    card = config.stash.get(_suite_card, None)
+    return card and f"kvbudget: torch is emulated on a fake {card.settings.description().name}"
 
 
 @pytest.fixture
@@ -65,14 +72,15 @@ def fake_device(request: pytest.FixtureRequest) -> Iterator["FakeDevice"]:
     """A fake card, which ``kvbudget.open_device()`` also gives during the test.
 
     It is the card that the whole run is on, if any, and otherwise a fresh one. Parametrize it
-    indirectly with names such as ``"l4"`` or ``"24GiB"`` to choose fresh cards.
+    indirectly with names such as ``"l4"`` or ``"24GiB"`` to choose fresh cards. In a run that is
+    emulated, torch follows it.
     """
     from kvbudget import use_device
-    from kvbudget_fake._fitting.standing import current_card, open_card
+    from kvbudget_fake._fitting.standing import current_card, open_card, stand_on
 
-    chosen = getattr(request, "param", None)
-    device = (current_card() or open_card("0")) if chosen is None else open_card(chosen)
-    with use_device(device):
+    chosen, suite_card = getattr(request, "param", None), current_card()
+    device = (suite_card or open_card("0")) if chosen is None else open_card(chosen)
+    with use_device(device) if suite_card in (None, device) else stand_on(device):
         yield device
 
 

@@ -2,12 +2,13 @@
 
 import argparse
 import re
+import shutil
 import sys
 from contextlib import redirect_stdout
 from decimal import Decimal
 
 from kvbudget._errors import BackendUnavailableError, InputError
-from kvbudget._registry.devices import open_device
+from kvbudget._registry.devices import DEVICE_VARIABLE, open_device
 from kvbudget._units import parse_size
 from kvbudget.cli._fit_report import as_json, show
 from kvbudget.cli._output import print_json
@@ -72,11 +73,21 @@ def _command(args: argparse.Namespace) -> Command:
     arguments = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not arguments:
         raise InputError("no command to run; give one after --, such as `-- pytest test_model.py`")
+    if shutil.which(arguments[0]) is None:
+        raise InputError(
+            f"cannot find a program {arguments[0]!r} to run; after -- give a program and its "
+            "arguments as separate words, such as `-- python script.py`"
+        )
     if not args.timeout > 0:
         raise InputError(f"--timeout must be a number of seconds above zero, not {args.timeout:g}")
     if not all(message.strip() for message in args.oom_message):
         raise InputError("--oom-message is empty, and would match any failure; give its text")
-    return Command(arguments=arguments, timeout_seconds=args.timeout, oom_messages=args.oom_message)
+    return Command(
+        arguments=arguments,
+        timeout_seconds=args.timeout,
+        oom_messages=args.oom_message,
+        variables={DEVICE_VARIABLE: args.device.strip()} if args.device else {},
+    )
 
 
 def _device(args: argparse.Namespace) -> Device | None:

@@ -108,7 +108,7 @@ def _marker(findings: Findings) -> str | None:
     if usage is None or findings.status is not Status.FOUND:
         return None
     # The guard starts measuring once the context exists.
-    mebibytes = math.ceil((usage.peak_bytes - (usage.context_bytes or 0)) / MiB)
+    mebibytes = math.ceil(max(0, usage.peak_bytes - (usage.context_bytes or 0)) / MiB)
     return f'@pytest.mark.memory_guard("{mebibytes}MiB", tolerance={_TOLERANCE})'
 
 

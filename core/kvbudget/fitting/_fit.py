@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from kvbudget._errors import KVBudgetError
 from kvbudget.fitting._capacity import search_capacity
 from kvbudget.fitting._runs import SAMPLE_SECONDS, Command
 from kvbudget.fitting._trials import Findings, SearchStopped, Status, Trials
@@ -32,6 +33,9 @@ def fit(
             findings.status = Status.FOUND
         except SearchStopped as stopped:
             findings.status, findings.reason = stopped.status, str(stopped)
+        except KVBudgetError:
+            progress("stopped\n")
+            raise
         except KeyboardInterrupt:
             progress("interrupted\n")
             findings.reason = "the search was interrupted"

@@ -38,8 +38,8 @@ class ProcessTree:
             )
         except OSError as error:
             raise InputError(
-                f"cannot run {command[0]!r}: {error.strerror}; after -- give a program and its "
-                "arguments as separate words, such as `-- python script.py`"
+                f"cannot run {command[0]!r}: {error.strerror}; for a script, name its interpreter "
+                "first, as in `-- python script.py`"
             ) from error
         return self._root
 

@@ -21,6 +21,7 @@ class Command:
     arguments: Sequence[str]
     timeout_seconds: float
     oom_messages: Sequence[str] = ()
+    variables: Mapping[str, str] = attrs.field(factory=dict)
 
 
 @attrs.frozen(kw_only=True)
@@ -56,7 +57,8 @@ def run_command(
     scanner = OutputScanner(command.oom_messages)
     started = next_sample = time.monotonic()
     with process_tree() as tree:
-        root = tree.start(command.arguments, {"PYTHONUNBUFFERED": "1", **os.environ, **variables})
+        environment = {"PYTHONUNBUFFERED": "1", **os.environ, **command.variables, **variables}
+        root = tree.start(command.arguments, environment)
         assert root.stdout is not None
         with root.stdout as pipe:
             # The end of the output means nothing: a child may keep the pipe, or the root close it.

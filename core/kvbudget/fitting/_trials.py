@@ -50,6 +50,10 @@ class Findings:
     usage: Usage | None = None
     notes: list[str] = attrs.field(factory=list)
 
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
 
 class SearchStopped(Exception):
     """No answer can be had."""
@@ -71,9 +75,9 @@ class Trials:
             device.rehearsal() if hasattr(device, "rehearsal") else None
         )
         self.recording: Recording | None = None
-        self.folder = scratch / "run"
         self.progress = progress
         self._command = command
+        self._folder = scratch / "run"
 
     def run(
         self, label: str, *, variables: Mapping[str, str] = {}, capacity: int | None = None
@@ -87,8 +91,15 @@ class Trials:
             run = run_command(self._command, variables, sampler.sample)
             usage = sampler.usage()
         else:
-            total = capacity or self.device.mem_get_info()[1]
+            total = self.device.mem_get_info()[1] if capacity is None else capacity
             run, usage = self._rehearse(self.rehearsal, variables, total)
+        if capacity is not None and run.outcome is Outcome.INCONCLUSIVE and run.exit_status:
+            # It passed on a larger card, and a program that adapts may complain in any words.
+            run = attrs.evolve(run, outcome=Outcome.SHORTFALL)
+            self.findings.note(
+                "On a smaller card it failed with no known sign of too little memory. That was "
+                "counted as too little, since only the card's size had changed."
+            )
         verdicts = {Outcome.PASS: "pass", Outcome.INCONCLUSIVE: "inconclusive"}
         self.progress(f"{verdicts.get(run.outcome, 'too little memory')} ({run.seconds:.1f} s)\n")
         self.findings.runs.append(run)
@@ -101,26 +112,36 @@ class Trials:
     def _rehearse(
         self, rehearsal: Rehearsal, variables: Mapping[str, str], total_bytes: int
     ) -> tuple[Run, Usage | None]:
-        shutil.rmtree(self.folder, ignore_errors=True)
-        self.folder.mkdir()
-        card = rehearsal.environment(self.folder, total_bytes)
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder.mkdir()
+        card = rehearsal.environment(self._folder, total_bytes)
         run = run_command(self._command, {**variables, **card})
-        self.recording = None if run.exit_status is None else rehearsal.recording(self.folder)
-        if self.recording is None:
+        finished = run.exit_status is not None
+        self.recording = recording = (
+            rehearsal.recording(self._folder, total_bytes) if finished else None
+        )
+        if recording is None:
             return run, None
-        if run.outcome is Outcome.INCONCLUSIVE and self.recording.refused:
+        for note in recording.notes:
+            self.findings.note(note)
+        if recording.overflowed or (run.outcome is Outcome.INCONCLUSIVE and recording.refused):
             run = attrs.evolve(run, outcome=Outcome.EXHAUSTED)
         return run, Usage(
             scope="recording",
-            timeline=Timeline(self.recording.levels).points,
-            left_bytes=self.recording.left_bytes,
-            context_bytes=self.recording.context_bytes,
+            timeline=Timeline(recording.levels).points,
+            left_bytes=recording.left_bytes,
+            context_bytes=recording.context_bytes,
         )
 
     def _explain(self, run: Run) -> str:
         if run.exit_status is None:
             seconds = self._command.timeout_seconds
             return f"timed out after {seconds:g} s; raise --timeout if it needs longer"
+        if self.rehearsal is not None and "Torch not compiled with" in run.output:
+            return (
+                f"{run.ending} because its torch did not get the fake; it must run Python with "
+                "kvbudget installed and PYTHONPATH kept, and use the card's own device type"
+            )
         return (
             f"{run.ending} and gave no known sign of too little memory; mend the failure, or "
             "name its message with --oom-message if memory is the cause"

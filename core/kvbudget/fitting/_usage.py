@@ -54,7 +54,10 @@ class Sampler:
 
     def __init__(self, device: Device) -> None:
         self._device: Any = device
-        self._idle_bytes = snapshot(device, settle=False, own_usage=False).used_bytes
+        idle = snapshot(device, settle=False)
+        self._idle_bytes = idle.used_bytes
+        # This process holds a context and nothing else, which shows what the command's costs.
+        self._context_bytes = idle.process_bytes
         self._tells_processes_apart = supports(device, Capability.PROCESS_ACCOUNTING)
         self._card = Timeline([0])
         self._processes = Timeline([0])
@@ -72,4 +75,9 @@ class Sampler:
         if not any(timeline.points):
             return None
         scope: Literal["processes", "card"] = "processes" if own else "card"
-        return Usage(scope=scope, timeline=timeline.points, left_bytes=timeline.last)
+        return Usage(
+            scope=scope,
+            timeline=timeline.points,
+            left_bytes=timeline.last,
+            context_bytes=self._context_bytes,
+        )

@@ -41,7 +41,7 @@ def _callers_line(frame: FrameType | None) -> Line:
 @contextmanager
 def _follow_events(device: Any, changed: Callable[[Line], None]) -> Iterator[None]:
     def notify(event: Any) -> None:
-        if event.kind != "reading":
+        if event.kind not in ("reading", "close"):
             changed(_callers_line(sys._getframe()))
 
     with device.observe(notify):

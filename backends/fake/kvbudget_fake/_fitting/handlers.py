@@ -3,8 +3,9 @@
 import ast
 import builtins
 import functools
-import linecache
-from types import CodeType, FrameType
+from types import FrameType
+
+from kvbudget_fake._fitting.sources import line_of, package_of, syntax_tree
 
 # These catch every error only to report it.
 _RUNNERS = frozenset(
@@ -20,28 +21,19 @@ _SWALLOWING_BLOCKS = frozenset({"suppress", "raises", "assertRaises", "assertRai
 def catching_line(frame: FrameType | None) -> str | None:
     """Name the innermost line on the stack that a handler covers. It errs towards finding one."""
     while frame is not None:
-        code = frame.f_code
-        if code.co_exceptiontable:
-            package = str(frame.f_globals.get("__name__")).partition(".")[0]
-            if package not in _RUNNERS and _is_covered(code, frame.f_lineno):
-                return f"{code.co_filename}:{frame.f_lineno}"
+        if frame.f_code.co_exceptiontable and package_of(frame) not in _RUNNERS:
+            covered = _covered_lines(frame.f_code.co_filename)
+            if covered is None or frame.f_lineno in covered:
+                return line_of(frame)
         frame = frame.f_back
     return None
-
-
-def _is_covered(code: CodeType, lineno: int) -> bool:
-    covered = _covered_lines(code.co_filename)
-    return covered is None or lineno in covered
 
 
 @functools.cache
 def _covered_lines(filename: str) -> frozenset[int] | None:
     """List the lines of a file that are under a handler, or None where there is no source."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(filename)))
-    except SyntaxError:
-        return None
-    if not tree.body:
+    tree = syntax_tree(filename)
+    if tree is None:
         return None
     lines: set[int] = set()
     for node in ast.walk(tree):

@@ -1,8 +1,10 @@
 """Acting once torch has been imported, without importing it."""
 
+import importlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -11,13 +13,16 @@ from typing import Any
 class _Finder:
     """Waits for torch, and for any module of this package that is importing it at the time."""
 
-    def __init__(self, action: Callable[[], object]) -> None:
+    def __init__(self, action: Callable[[], object], provides: str | None) -> None:
         self._action = action
+        self._provides = provides
         self._imports_under_way = 0
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        if name == self._provides and not self._imports_under_way:
+            return ModuleSpec(name, _ThroughTorch())
         if name != "torch" and not name.startswith("kvbudget_fake."):
             return None
         others = sys.meta_path[sys.meta_path.index(self) + 1 :]
@@ -43,6 +48,14 @@ class _Finder:
         return waiting
 
 
+class _ThroughTorch(Loader):
+    """Python's import returns whatever the action has put in ``sys.modules`` meanwhile."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        del sys.modules[module.__name__]
+        importlib.import_module("torch")
+
+
 class _Loader:
     def __init__(self, loader: Any, importing: Callable[[], Any]) -> None:
         self._loader = loader
@@ -58,9 +71,12 @@ class _Loader:
 
 
 @contextmanager
-def on_torch_import(action: Callable[[], object]) -> Iterator[None]:
-    """Call ``action`` now if torch is loaded, or else when code in the block has imported it."""
-    finder = _Finder(action)
+def on_torch_import(action: Callable[[], object], provides: str | None = None) -> Iterator[None]:
+    """Call ``action`` now if torch is loaded, or else when code in the block has imported it.
+
+    ``provides`` names a module that the action supplies; importing that imports torch.
+    """
+    finder = _Finder(action, provides)
     if sys.modules.get("torch"):
         action()
     else:

@@ -1,0 +1,167 @@
+"""Playing a trace again, on cards of any size."""
+
+from array import array
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+
+from kvbudget.fitting import Recording
+from kvbudget_fake._allocator.blocks import Block
+from kvbudget_fake._allocator.caching import CachingAllocator, PoolSet
+from kvbudget_fake._allocator.pools import round_up
+from kvbudget_fake._fitting.trace import GIVEN_CARD, Action, Trace, User
+from kvbudget_fake._ledger import Account, Ledger
+from kvbudget_fake._settings import LARGEST_CARD, Settings
+
+
+class _Card(Ledger):
+    """``needed_bytes`` is what is in use less the allocators' caches and rounding."""
+
+    def __init__(self, total_bytes: int) -> None:
+        super().__init__(total_bytes)
+        self.peak_bytes = self.needed_bytes = 0
+
+
+class _Process(Account):
+    """A user's allocator and books, without the checks and locks of a ``FakeDevice``."""
+
+    def __init__(self, settings: Settings, card: _Card) -> None:
+        super().__init__(card, descending_addresses=settings.descending_addresses)
+        self.settings, self.card = settings, card
+        self.needed_bytes = 0
+        self._allocator = CachingAllocator(self, settings.allocator_rules())
+        self._blocks: dict[int, Block] = {}
+        self._raw: set[int] = set()
+        self._pools: dict[int, PoolSet] = {}
+
+    def take(self, nbytes: int) -> bool:
+        granted = super().take(nbytes)
+        self.card.peak_bytes = max(self.card.peak_bytes, self.card.used_bytes)
+        return granted
+
+    def perform(self, action: int, handle: int, nbytes: int, stream: int, pool: int) -> bool:
+        """Say whether there was room. What a forked process inherited is not its to give back."""
+        change = 0
+        if action == Action.ALLOCATE and nbytes:
+            block = self._allocator.allocate(nbytes, stream, self._pool(pool) if pool else None)
+            if block is None:
+                return False
+            self._blocks[handle], change = block, nbytes
+        elif action == Action.RELEASE and handle in self._blocks:
+            self._allocator.release(self._blocks.pop(handle))
+            change = -nbytes
+        elif action == Action.MALLOC:
+            change = round_up(nbytes, self.settings.page_bytes)
+            if not self.take(change):
+                return False
+            self._raw.add(handle)
+        elif action == Action.FREE and handle in self._raw:
+            self._raw.remove(handle)
+            change = -round_up(nbytes, self.settings.page_bytes)
+            self.give_back(-change)
+        elif action in (Action.EMPTY_CACHE, Action.REFUSAL):  # The allocator tried that first.
+            self._allocator.empty_cache()
+        elif action == Action.RELEASE_POOL and pool in self._pools:
+            self._allocator.abandon(self._pools.pop(pool))
+        elif action == Action.START:
+            change = self.settings.context_bytes
+            if not self.take(change):
+                return False
+        elif action == Action.CLOSE:
+            self.give_back(self.held_bytes)
+            change = -self.needed_bytes
+        self.needed_bytes += change
+        self.card.needed_bytes += change
+        return True
+
+    def _pool(self, key: int) -> PoolSet:
+        if key not in self._pools:
+            self._pools[key] = self._allocator.open_private()
+        return self._pools[key]
+
+
+class _Replay:
+    """One pass over the steps of some users, with each of their cards at the same capacity."""
+
+    def __init__(self, trace: Trace, users: Mapping[int, User], total_bytes: int) -> None:
+        self.fits = True
+        self.cards = {user.card: _Card(total_bytes) for user in users.values()}
+        self.running: dict[int, _Process] = {}
+        self._trace, self._users = trace, users
+
+    def play(self) -> Iterator[tuple[_Card, int, int]]:
+        """Yield the card, action and size of each step, up to the first that finds no room."""
+        running, users = self.running, self._users
+        for action, number, handle, nbytes, stream, pool in self._trace.steps():
+            if action == Action.EXIT:
+                for ended in [each for each in running if users[each].pid == number]:
+                    process = running.pop(ended)
+                    process.perform(Action.CLOSE, 0, 0, 0, 0)
+                    yield process.card, action, 0
+                continue
+            if action == Action.START and number in users:
+                running[number] = _Process(users[number].settings, self.cards[users[number].card])
+            if number in running:
+                process = running[number]
+                self.fits = process.perform(action, handle, nbytes, stream, pool)
+                if not self.fits:
+                    return
+                if action == Action.CLOSE:
+                    del running[number]
+                yield process.card, action, nbytes
+
+
+def _replay(trace: Trace, users: Mapping[int, User], total_bytes: int) -> tuple[bool, range]:
+    """The same happens on any card that grants all that this one did, and nothing it refused."""
+    replay = _Replay(trace, users, total_bytes)
+    for _ in replay.play():
+        pass
+    cards = replay.cards.values()
+    granted = max(card.peak_bytes for card in cards)
+    refused = min(card.least_refused_bytes or LARGEST_CARD + 1 for card in cards)
+    return replay.fits, range(granted, refused)
+
+
+def read_recording(folder: Path, total_bytes: int) -> Recording | None:
+    """Read the use of the given card or, if it had none, of the cards that the program built."""
+    trace = Trace(folder)
+    everyone = trace.users()
+    given = {number: user for number, user in everyone.items() if user.card == GIVEN_CARD}
+    users = given or everyone
+    if not users:
+        return None
+    processes = len({user.pid for user in users.values()})
+    fits = bool(given) and _replay(trace, users, total_bytes)[0]
+    replay = _Replay(trace, users, total_bytes if fits else LARGEST_CARD)
+    levels, floor_bytes, digest, refused = array("q", [0]), 0, 0, False
+    for card, action, nbytes in replay.play():
+        levels.append(card.used_bytes)
+        floor_bytes = max(floor_bytes, card.needed_bytes)
+        digest = hash((digest, action, nbytes))
+        refused = refused or action == Action.REFUSAL
+    left = (each.needed_bytes - each.settings.context_bytes for each in replay.running.values())
+    return Recording(
+        levels=levels,
+        context_bytes=min(user.settings.context_bytes for user in users.values()),
+        left_bytes=sum(left),
+        floor_bytes=floor_bytes,
+        refused=refused,
+        overflowed=bool(given) and processes > 1 and not fits,
+        own_card=not given,
+        digest=digest,
+        doubt=next((reason for card, reason in trace.doubts() if card in replay.cards), None),
+        notes=list(_notes(processes, len(given), len(everyone))),
+        replay=partial(_replay, trace, users),
+    )
+
+
+def _notes(processes: int, on_given_card: int, on_any_card: int) -> Iterator[str]:
+    if processes > 1:
+        yield (
+            "Several processes used the card. Their memory is added up in the order that this run "
+            "happened to have. The marker measures one process: for a worker, mark a section."
+        )
+    if not on_given_card:
+        yield "The command builds its own fake cards, so the figures are for those, not --device."
+    elif on_any_card > on_given_card:
+        yield "The command also builds fake cards of its own, which are left out."
