@@ -41,21 +41,21 @@ def lint(session):
 @nox.session
 def tests(session):
     """Everything that needs no accelerator and no vendor runtime."""
-    session.install("--no-compile", TORCH, "hatchling", "-e", ".[test]")
+    _install(session, TORCH, "hatchling", "-e", ".[test]")
     session.run("pytest", *session.posargs)
 
 
 @nox.session
 def ascend(session):
     """The real torch_npu over a stand-in CANN. Needs gcc and the CPU build of torch."""
-    session.install("--no-compile", TORCH, *TORCH_NPU, *PYTEST, "-e", ".")
+    _install(session, TORCH, *TORCH_NPU, *PYTEST, "-e", ".")
     _test_over_standin(session, "ascend")
 
 
 @nox.session
 def cuda(session):
     """The real torch.cuda over a stand-in driver. Needs gcc and 5 GB of disk."""
-    session.install("--no-compile", TORCH_CUDA, "numpy", *PYTEST, "-e", ".[cuda]")
+    _install(session, TORCH_CUDA, "numpy", *PYTEST, "-e", ".[cuda]")
     _test_over_standin(session, "cuda")
 
 
@@ -77,7 +77,7 @@ def vllm(session):
 def benchmarks(session):
     """Every speed and memory ratio."""
     _install_vllm(session)
-    session.install("--no-compile", *TORCH_NPU)
+    _install(session, *TORCH_NPU)
     # torch_npu cannot load without CANN; the one benchmark that uses it brings the stand-in.
     variables = VLLM_OFFLINE | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
     session.run("python", "-m", "benchmarks", *session.posargs, env=variables)
@@ -86,11 +86,17 @@ def benchmarks(session):
 _VENDOR_TESTS = ("tests/backends", "tests/hardware")
 
 
+def _install(session, *arguments):
+    # Compiling all of torch takes a minute, and compiling it in every child process far longer.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
+    session.install("--no-compile", *arguments)
+
+
 def _test_over_standin(session, vendor):
     pytest = ("-m", "pytest", "-m", f"{vendor}_standin", *_VENDOR_TESTS, *session.posargs)
     session.run("python", "-m", "tests.standins", vendor, *pytest)
 
 
 def _install_vllm(session):
-    session.install("--no-compile", TORCH, *VLLM_IMPORTS.split(), "-e", ".[test]")
-    session.install("--no-compile", "--no-deps", *VLLM)
+    _install(session, TORCH, *VLLM_IMPORTS.split(), "-e", ".[test]")
+    _install(session, "--no-deps", *VLLM)

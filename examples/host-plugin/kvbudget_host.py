@@ -1,7 +1,9 @@
 """Host memory as a kvbudget device: no torch, no caching allocator and no peak counter."""
 
 import mmap
+import re
 from collections.abc import Collection
+from pathlib import Path
 
 import psutil
 
@@ -14,7 +16,7 @@ class HostMemory:
 
     def mem_get_info(self) -> tuple[int, int]:
         memory = psutil.virtual_memory()
-        return memory.available, memory.total
+        return min(memory.available + _set_aside_for_cpus(), memory.total), memory.total
 
     def describe(self) -> DeviceInfo:
         return DeviceInfo(name="Host memory", total_bytes=self.mem_get_info()[1], platform="cpu")
@@ -44,3 +46,13 @@ class HostMemory:
             return sum(process.memory_info().rss for process in processes) or None
         except psutil.Error:
             return None
+
+
+def _set_aside_for_cpus() -> int:
+    """Linux keeps freed pages on a list for each CPU, and leaves them out of `available`.
+
+    The lists reach hundreds of MiB, so without them an allocation can seem to cost nothing.
+    """
+    zones = Path("/proc/zoneinfo")
+    counts = re.findall(r"^ +count: +(\d+)", zones.read_text(), re.M) if zones.exists() else []
+    return sum(map(int, counts)) * mmap.PAGESIZE

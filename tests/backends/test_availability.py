@@ -1,8 +1,6 @@
 """Each way in which a torch backend cannot run comes back as a reason."""
 
-import json
 import os
-import subprocess
 import sys
 from importlib.metadata import PackageNotFoundError, version
 
@@ -10,29 +8,12 @@ import pytest
 
 import kvbudget
 from kvbudget.torch_backend import TorchBackend, TorchDevice
-
-DEVICES_AND_CHECK = """
-import sys
-from kvbudget.cli._main import main
-{prelude}
-main(["devices", "--json"])
-assert sys.modules.get("torch") is None
-sys.stdout = sys.stderr
-sys.exit(main(["check", "fake:24GiB"]))
-"""
-
-
-def reasons(prelude=""):
-    code = DEVICES_AND_CHECK.format(prelude=prelude)
-    child = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert child.returncode == 0, child.stderr
-    return {backend["name"]: backend["reason"] for backend in json.loads(child.stdout)["backends"]}
+from tests.backends.vendors import reasons_beside_a_working_fake
 
 
 def test_without_torch():
-    found = reasons("sys.modules['torch'] = None")
+    found = reasons_beside_a_working_fake("sys.modules['torch'] = None")
     assert (found["cuda"], found["ascend"]) == ("torch is not installed",) * 2
-    assert found["fake"] is None
 
 
 def test_with_a_cpu_build_of_torch():
@@ -41,10 +22,9 @@ def test_with_a_cpu_build_of_torch():
             pytest.skip("torch is not a CPU build")
     except PackageNotFoundError:
         pytest.skip("torch is not installed")
-    found = reasons("sys.modules['torch_npu'] = None")
+    found = reasons_beside_a_working_fake("sys.modules['torch_npu'] = None")
     assert found["cuda"].startswith(f"torch {version('torch')} is built without CUDA")
     assert found["ascend"] == "torch_npu is not installed"
-    assert found["fake"] is None
 
 
 class Unusable(TorchDevice):

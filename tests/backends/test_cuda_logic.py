@@ -166,6 +166,20 @@ def test_pluggable_allocator_leaves_counters_unknown(torch):
         open_gpu().reserved()
 
 
+def test_allocator_that_refuses_its_statistics_leaves_them_unknown(torch):
+    torch.cuda.memory_stats_as_nested_dict = Mock(side_effect=RuntimeError("no stats\nAdvice"))
+    assert why_no(Capability.ALLOCATOR_STATS) == "torch gives no statistics: no stats"
+    assert kvbudget.snapshot(open_gpu()).peak_allocated_bytes is None
+
+
+def test_card_too_full_for_a_context_is_out_of_memory(torch):
+    refusal = RuntimeError("CUDA error: out of memory")
+    refusal.error_code = 2
+    torch.cuda.set_device = Mock(side_effect=refusal)
+    with pytest.raises(kvbudget.DeviceOutOfMemoryError, match="cuda:0: CUDA error: out of memory"):
+        kvbudget.snapshot(open_gpu())
+
+
 def test_sizes_and_pointers_reach_the_runtime_whole(cudart):
     open_gpu().free(open_gpu().malloc(5 * GiB))
     assert cudart.cudaMalloc.call_args.args[1].value == 5 * GiB

@@ -1,9 +1,6 @@
 """What only a stand-in can stage: two unequal cards, containers, MIG and a failing device."""
 
 import ctypes
-import json
-import os
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -21,6 +18,7 @@ from tests.backends.vendors import (
     ON_ASCEND_STANDIN,
     ON_CUDA_STANDIN,
     in_fresh_process,
+    reasons_beside_a_working_fake,
     run_on,
 )
 
@@ -82,24 +80,20 @@ def test_visibility_variable_renumbers_the_cards(vendor):
     assert growth == pytest.approx(GiB, abs=2 * MiB)
 
 
-def reasons(**variables):
-    command = [sys.executable, "-m", "kvbudget", "devices", "--json"]
-    report = json.loads(subprocess.check_output(command, env=os.environ | variables))
-    return {backend["name"]: backend["reason"] for backend in report["backends"]}
-
-
 @on_both
 def test_hidden_cards_are_a_reason(vendor):
-    assert "finds no device" in reasons(**{vendor.visibility_variable: "7"})[vendor.backend]
+    found = reasons_beside_a_working_fake(**{vendor.visibility_variable: "7"})
+    assert "finds no device" in found[vendor.backend]
 
 
 @on_ascend
 @pytest.mark.parametrize("autoload", ["1", "0"], ids=["import torch fails", "torch_npu fails"])
 def test_torch_npu_without_cann_is_a_reason_and_the_fake_still_works(vendor, autoload):
-    found = reasons(LD_LIBRARY_PATH="", TORCH_DEVICE_BACKEND_AUTOLOAD=autoload)
+    found = reasons_beside_a_working_fake(
+        LD_LIBRARY_PATH="", TORCH_DEVICE_BACKEND_AUTOLOAD=autoload
+    )
     assert "libhccl.so; install CANN" in found["ascend"]
     assert "built without CUDA" in found["cuda"]
-    assert found["fake"] is None
 
 
 @on_both
@@ -148,6 +142,14 @@ def test_vendor_errors_keep_their_code(vendor, device, monkeypatch, call):
         getattr(device, call[0])(*call[1:])
     assert type(raised.value) is kvbudget.DeviceError
     assert raised.value.code == {CUDA: 214, ASCEND: 507899}[vendor]
+
+
+@on_both
+def test_driver_running_out_for_a_graph_is_out_of_memory(vendor, device, cleanup):
+    cleanup(device.free, device.malloc(device.mem_get_info()[0] - MiB))
+    with pytest.raises(kvbudget.DeviceOutOfMemoryError) as raised:
+        device.capture_graph(lambda: None)
+    assert raised.value.code == vendor.out_of_memory_code
 
 
 @on_both

@@ -70,8 +70,29 @@ def in_fresh_process(function, *arguments, **variables):
         capture_output=True,
         text=True,
     )
-    assert child.returncode == 0, child.stderr
+    assert child.returncode == 0, child.stderr[-3000:]
     return json.loads(child.stdout.rpartition("\nresult ")[2].splitlines()[0])
+
+
+_DEVICES_THEN_THE_FAKE = """
+import sys
+from kvbudget.cli._main import main
+{prelude}
+main(["devices", "--json"])
+assert sys.modules.get("torch") is None
+sys.stdout = sys.stderr
+sys.exit(main(["check", "fake:24GiB"]))
+"""
+
+
+def reasons_beside_a_working_fake(prelude="", **variables):
+    """Why each backend cannot run, by `kvbudget devices`, in a process where the fake conforms."""
+    command = [sys.executable, "-c", _DEVICES_THEN_THE_FAKE.format(prelude=prelude)]
+    child = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    assert child.returncode == 0, child.stderr
+    reasons = {each["name"]: each["reason"] for each in json.loads(child.stdout)["backends"]}
+    assert reasons["fake"] is None
+    return reasons
 
 
 _NEIGHBOUR = """

@@ -191,7 +191,9 @@ def test_a_neighbours_passing_allocation_is_not_blamed_on_the_backend():
     assert results_by_outcome(Altered(fake, malloc=malloc), "failed") == {}
 
 
-@pytest.mark.parametrize("methods", [{}, BUGS["free and total swapped"][0]], ids=["sound", "broken"])
+@pytest.mark.parametrize(
+    "methods", [{}, BUGS["free and total swapped"][0]], ids=["sound", "broken"]
+)
 def test_the_kit_gives_everything_back(methods):
     fake = card()
     fake.allocate(3 * MiB)

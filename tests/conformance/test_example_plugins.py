@@ -17,9 +17,16 @@ def python(tmp_path_factory):
     pytest.importorskip("hatchling")
     home = tmp_path_factory.mktemp("plugins")
     site = home / "site"
-    install = ["pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--target", site]
+    install = [
+        "pip",
+        "install",
+        "--no-index",
+        "--no-deps",
+        "--no-build-isolation",
+        "--no-cache-dir",
+    ]
     plugins = [EXAMPLES / "host-plugin", EXAMPLES / "xpu-plugin"]
-    subprocess.run([sys.executable, "-m", *install, *plugins], check=True)
+    subprocess.run([sys.executable, "-m", *install, "--target", site, *plugins], check=True)
 
     def run(*arguments):
         variables = os.environ | {"PYTHONPATH": str(site), "XDG_CACHE_HOME": str(home)}

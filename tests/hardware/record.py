@@ -1,6 +1,5 @@
 """Record this machine's accelerator in readings/, for tests on any machine to replay."""
 
-import gzip
 import json
 import re
 import sys
@@ -10,7 +9,7 @@ import attrs
 
 import kvbudget
 from kvbudget import GiB, KiB, MiB
-from tests.backends import operations
+from tests.backends import recordings
 from tests.backends.vendors import in_fresh_process, installed_accelerator, neighbour_on
 from tests.backends.workloads import profile_spike, profiles_beside, raw_costs
 
@@ -89,13 +88,11 @@ def main():
         return
     card = in_fresh_process(read_card, vendor.backend)
     card["kernels"] = in_fresh_process(read_kernels_and_graphs, vendor.backend)
-    runs = operations.record(vendor.backend, seeds=[0], steps=1000)
 
     READINGS.mkdir(exist_ok=True)
     name = re.sub(r"\W+", "-", card["info"]["name"].lower())
     (READINGS / f"{name}.json").write_text(json.dumps(card, indent=1) + "\n")
-    packed = gzip.compress(json.dumps(runs, separators=(",", ":")).encode(), mtime=0)
-    (READINGS / f"{name}.operations.json.gz").write_bytes(packed)
+    recordings.save(vendor.backend, READINGS / f"{name}.operations.json.gz")
     print(f"Recorded {card['info']['name']} in {READINGS}")
 
 

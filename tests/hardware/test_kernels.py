@@ -61,6 +61,23 @@ def test_graph_cost_of_a_model_is_what_free_memory_lost(device, torch, cleanup):
     assert cost == pytest.approx(before.free_bytes - device.mem_get_info()[0], abs=4 * MiB)
 
 
+def spoil_a_capture(backend):
+    import torch
+
+    device = kvbudget.open_device(f"{backend}:0")
+    with device.torch_device() as name:
+        ones, stream = torch.ones(4, device=name), device.runtime.current_stream()
+        with pytest.raises(RuntimeError) as raised:
+            device.capture_graph(lambda: ones.sum().item())
+        assert raised.traceback[-1].name == "<lambda>"
+        assert device.runtime.current_stream() == stream
+        return ones.sum().item()
+
+
+def test_capture_spoilt_by_a_host_read_shows_that_error_and_restores_the_stream(vendor):
+    assert in_fresh_process(spoil_a_capture, vendor.backend) == 4
+
+
 def test_listing_agrees_with_the_open_device(vendor, device):
     report = subprocess.check_output([sys.executable, "-m", "kvbudget", "devices", "--json"])
     (backend,) = (each for each in json.loads(report)["backends"] if each["name"] == vendor.backend)

@@ -35,10 +35,12 @@ def build_cuda(out):
 
 def build_ascend(out):
     """Build the CANN and DCMI stand-ins in `out`; return the variables that switch them on."""
+    if (_package_folder("torch") / "lib/libtorch_cuda.so").exists():
+        raise SystemExit("torch_npu aborts beside a CUDA build of torch; install the CPU build.")
     runtime = out / "libascendcl.so"
     stubs = out / "stubs.c"
     stubs.write_text(_acl_stubs())
-    _link(runtime, SOURCES / "acl.c", SOURCES / "ledger.c", stubs)
+    _link(runtime, SOURCES / "acl.c", SOURCES / "ledger.c", stubs, "-DRISING_ADDRESSES")
     _link(out / "libdcmi.so", SOURCES / "dcmi.c", runtime)
     for name in CANN_SIBLINGS:
         # torch_npu looks symbols up through each library's handle, so each must lead to them all.

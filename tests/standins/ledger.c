@@ -104,10 +104,16 @@ void return_pages(void *handle) {
   free(pages);
 }
 
-/* Addresses only fall, so that allocators which break ties by address behave the same each run. */
+/* Addresses move one way, so that allocators which break ties by address behave the same each
+ * run: down as NVIDIA's mostly do, or up as Ascend's. */
 void *take_addresses(size_t size) {
-  static _Atomic uintptr_t lowest = (uintptr_t)0x500000000000;
-  void *address = (void *)(lowest -= (size + PAGE - 1) / PAGE * PAGE);
+  static _Atomic uintptr_t edge = (uintptr_t)0x300000000000;
+  size_t span = (size + PAGE - 1) / PAGE * PAGE;
+#ifdef RISING_ADDRESSES
+  void *address = (void *)((edge += span) - span);
+#else
+  void *address = (void *)(edge -= span);
+#endif
   int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED_NOREPLACE;
   if (mmap(address, size, PROT_READ | PROT_WRITE, flags, -1, 0) != address) abort();
   return address;

@@ -14,7 +14,6 @@ from kvbudget import BackendUnavailableError, CapabilityError, DeviceInfo
 from kvbudget.torch_backend import RawDriver, TorchDevice
 from kvbudget_ascend._dcmi import open_process_table
 
-_ACL_ERROR_RT_MEMORY_ALLOCATION = 207001
 _ACL_MEM_MALLOC_HUGE_FIRST = 0
 _ACL_RT_THREAD_LEVEL = 0
 
@@ -23,6 +22,7 @@ class AscendDevice(TorchDevice):
     device_type = "npu"
     graph_class = "NPUGraph"
     no_caching_variables = ("PYTORCH_NO_NPU_MEMORY_CACHING",)
+    out_of_memory_code = 207001  # ACL_ERROR_RT_MEMORY_ALLOCATION
 
     @classmethod
     def check_installed(cls) -> None:
@@ -68,7 +68,6 @@ class AscendDevice(TorchDevice):
             malloc=lambda out, size: acl.aclrtMalloc(out, size, _ACL_MEM_MALLOC_HUGE_FIRST),
             free=acl.aclrtFree,
             clear_error=clear_error,
-            out_of_memory_code=_ACL_ERROR_RT_MEMORY_ALLOCATION,
         )
 
     def open_process_table(self) -> Callable[[], Iterable[tuple[int, int | None]]]:

@@ -17,13 +17,12 @@ from kvbudget import BackendUnavailableError, CapabilityError, DeviceInfo
 from kvbudget.torch_backend import RawDriver, TorchDevice
 from kvbudget_cuda._nvml import open_process_table
 
-_CUDA_ERROR_MEMORY_ALLOCATION = 2
-
 
 class CudaDevice(TorchDevice):
     device_type = "cuda"
     graph_class = "CUDAGraph"
     no_caching_variables = ("PYTORCH_NO_CUDA_MEMORY_CACHING", "PYTORCH_NO_HIP_MEMORY_CACHING")
+    out_of_memory_code = 2  # cudaErrorMemoryAllocation, and hipErrorOutOfMemory
 
     def __init__(self, index: int) -> None:
         super().__init__(index)
@@ -74,7 +73,6 @@ class CudaDevice(TorchDevice):
             malloc=runtime.cudaMalloc,
             free=runtime.cudaFree,
             clear_error=runtime.cudaGetLastError,
-            out_of_memory_code=_CUDA_ERROR_MEMORY_ALLOCATION,
         )
 
     def open_process_table(self) -> Callable[[], Iterable[tuple[int, int | None]]]:

@@ -77,9 +77,8 @@ def reset_sets_peaks_to_current_values(trial: Trial) -> None:
 @rule(*_EMPTIED)
 def empty_cache_returns_released_memory_only(trial: Trial) -> None:
     with trial.cached(trial.size):
-        before = trial.settled_free_bytes()
-        trial.cached(trial.size).close()
-        trial.expect_about("the emptied cache kept", before - trial.settled_free_bytes(), 0)
+        held = trial.settled_free_bytes()
+    trial.expect_about("emptying the cache returned", trial.settled_free_bytes() - held, trial.size)
 
 
 @rule(Capability.CACHED_ALLOCATION)

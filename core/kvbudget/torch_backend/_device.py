@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec
@@ -38,14 +38,16 @@ class TorchDevice:
     """A device with every capability that its torch module, and the hooks below, allow.
 
     A subclass sets ``device_type``. All else is optional: ``graph_class`` names the module's graph
-    type, ``no_caching_variables`` the settings that switch its allocator off, and a hook that
-    cannot serve raises ``CapabilityError``, whose message is then the reason that the capability is
-    missing. Every method works from any thread, and leaves that thread's current device as it was.
+    type, ``no_caching_variables`` the settings that switch its allocator off, and
+    ``out_of_memory_code`` the runtime's code for exhaustion. A hook that cannot serve raises
+    ``CapabilityError``, whose message is then the reason that the capability is missing. Every
+    method works from any thread, and leaves that thread's current device as it was.
     """
 
     device_type: ClassVar[str]
     graph_class: ClassVar[str | None] = None
     no_caching_variables: ClassVar[tuple[str, ...]] = ()
+    out_of_memory_code: ClassVar[int | None] = None
 
     def __init__(self, index: int) -> None:
         self.index = index
@@ -138,6 +140,7 @@ class TorchDevice:
             raise DeviceOutOfMemoryError(
                 f"{self._name}: cannot allocate {format_size(nbytes)} on a device of "
                 f"{format_size(self._total_bytes)}",
+                code=self.out_of_memory_code,
                 requested_bytes=nbytes,
             )
         torch = import_module("torch")
@@ -158,8 +161,9 @@ class TorchDevice:
 
     def malloc(self, nbytes: int) -> Handle:
         require(self, Capability.RAW_ALLOCATION)
+        nbytes = checked_bytes(nbytes, "nbytes")
         with self._selected():
-            pointer = take(self._driver, checked_bytes(nbytes, "nbytes"), self._name)
+            pointer = take(self._driver, nbytes, self._name, self.out_of_memory_code)
         return Handle(f"malloc on {self._name}", pointer)
 
     def free(self, handle: Handle) -> None:
@@ -181,15 +185,21 @@ class TorchDevice:
 
     def capture_graph(self, workload: Callable[[], object]) -> Handle:
         require(self, Capability.GRAPH_CAPTURE)
-        with self.torch_device(), ExitStack() as unless_captured, ExitStack() as capture:
+        capture = ExitStack()
+        # After a failed capture, torch would leave the thread on the capture's stream.
+        with self.torch_device(), self.runtime.stream(self.runtime.current_stream(self.index)):
             with self._selected():
                 graph = self._graph_type()()
-                unless_captured.callback(graph.reset)
                 capture.enter_context(self.runtime.graph(graph, stream=self._capture_stream))
-            outputs = workload()  # Not under `_selected`: its errors are the caller's own.
-            with self._selected():
-                capture.close()
-            unless_captured.pop_all()
+            try:
+                outputs = workload()  # Not under `_selected`: its errors are the caller's own.
+                with self._selected():
+                    capture.close()
+            except BaseException:
+                with suppress(RuntimeError):  # Ending a spoilt capture fails too, hiding the cause.
+                    capture.close()
+                graph.reset()
+                raise
         return Handle(f"capture_graph on {self._name}", (graph, outputs))
 
     def release_graph(self, handle: Handle) -> None:
@@ -212,9 +222,11 @@ class TorchDevice:
                 yield
         except RuntimeError as error:
             message, code = f"{self._name}: {first_line(error)}", self.error_code(error)
-            if isinstance(error, import_module("torch").OutOfMemoryError):
+            # Only the allocator raises torch's own type; a context or a graph gives the code.
+            by_code = code is not None and code == self.out_of_memory_code
+            if by_code or isinstance(error, import_module("torch").OutOfMemoryError):
                 raise DeviceOutOfMemoryError(
-                    message, code=code, requested_bytes=requested_bytes
+                    message, code=self.out_of_memory_code, requested_bytes=requested_bytes
                 ) from error
             raise DeviceError(message, code=code) from error
 
@@ -239,14 +251,16 @@ class TorchDevice:
         return missing
 
     def _check_counters(self) -> None:
-        if not hasattr(self.runtime, "memory_stats_as_nested_dict"):
-            raise CapabilityError(f"torch.{self.device_type} keeps no allocator statistics")
         # Asking a pluggable allocator for its statistics aborts the process in torch_npu.
         if getattr(self.runtime, "get_allocator_backend", str)() == "pluggable":
             raise CapabilityError("a pluggable allocator keeps no statistics")
         for variable in self.no_caching_variables:
             if os.environ.get(variable) == "1":
                 raise CapabilityError(f"with {variable}=1 torch's counters stay at zero")
+        try:
+            self.runtime.memory_stats_as_nested_dict(self.index)
+        except (AttributeError, RuntimeError) as error:
+            raise CapabilityError(f"torch gives no statistics: {first_line(error)}") from None
 
     def _graph_type(self) -> Any:
         if self.graph_class is None:

@@ -22,17 +22,16 @@ class RawDriver:
     malloc: Callable[[Any, ctypes.c_size_t], int]
     free: Callable[[ctypes.c_void_p], int]
     clear_error: Callable[[], object]
-    out_of_memory_code: int
 
 
-def take(driver: RawDriver, nbytes: int, where: str) -> ctypes.c_void_p:
+def take(driver: RawDriver, nbytes: int, where: str, out_of_memory: int | None) -> ctypes.c_void_p:
     pointer = ctypes.c_void_p()
     # Runtimes disagree on a request for nothing, and ctypes wraps an oversized one round.
     size = ctypes.c_size_t(min(nbytes, sys.maxsize))
     if nbytes and (code := driver.malloc(ctypes.pointer(pointer), size)):
         driver.clear_error()
         failure = f"{where}: cannot allocate {format_size(nbytes)}"
-        if code == driver.out_of_memory_code:
+        if code == out_of_memory:
             raise DeviceOutOfMemoryError(
                 f"{failure}: out of memory (code {code})", code=code, requested_bytes=nbytes
             )

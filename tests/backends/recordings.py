@@ -1,0 +1,128 @@
+"""Recording what a vendor's allocator does with random operations, and holding the fake to it.
+
+`python -m tests.backends.recordings BACKEND FILE` saves a recording of every scenario.
+"""
+
+import gzip
+import itertools
+import json
+import sys
+import warnings
+from contextlib import contextmanager
+from pathlib import Path
+
+import kvbudget
+from kvbudget import MiB
+from kvbudget_fake import FakeDevice
+from tests.backends.operations import SCENARIOS, STREAMS, Player, generate
+from tests.backends.vendors import in_fresh_process
+
+
+def record(backend, *, seeds, steps):
+    """Play every scenario on a real allocator, which reads its settings once in a process."""
+    variable = f"PYTORCH_{'NPU' if backend == 'ascend' else 'CUDA'}_ALLOC_CONF"
+    runs = []
+    for settings, names in itertools.groupby(SCENARIOS, key=_torch_settings):
+        variables = {variable: settings} if settings else {}
+        runs += in_fresh_process(_record_here, backend, list(names), seeds, steps, **variables)
+    return runs
+
+
+def save(backend, path):
+    text = json.dumps(record(backend, seeds=[0], steps=600), separators=(",", ":"))
+    path.write_bytes(gzip.compress(text.encode(), mtime=0))
+
+
+def load(path):
+    return json.loads(gzip.decompress(path.read_bytes()))
+
+
+def fake_for(run, **options):
+    scenario = SCENARIOS[run["scenario"]]
+    options.setdefault("allocator", run["backend"])
+    return FakeDevice(
+        run["room_bytes"],
+        expandable_segments=scenario.expandable_segments,
+        max_split_size_bytes=scenario.max_split_size_bytes,
+        **options,
+    )
+
+
+def first_difference(run, fake):
+    """Say where the fake first departs from the recording, or return None."""
+    fake.statistics()  # Starts the totals.
+    counters = Player(fake).play(run["operations"])
+    for step, (ours, theirs) in enumerate(zip(counters, run["counters"], strict=True)):
+        if ours != theirs:
+            return f"{run['scenario']}, step {step} {run['operations'][step]}: {ours} != {theirs}"
+    for name, ours in fake.statistics().items():
+        if ours != (theirs := run["statistics"][name]):
+            return f"{run['scenario']}, {name}: {ours} != {theirs}"
+    return None
+
+
+def _torch_settings(name):
+    scenario = SCENARIOS[name]
+    if scenario.max_split_size_bytes:
+        return f"max_split_size_mb:{scenario.max_split_size_bytes // MiB}"
+    return "expandable_segments:True" if scenario.expandable_segments else ""
+
+
+def _record_here(backend, names, seeds, steps):
+    warnings.filterwarnings("ignore", ".*Graph is empty")
+    device = _WithStreams(kvbudget.open_device(f"{backend}:0"))
+    return [
+        {"backend": backend, "scenario": name}
+        | _record_run(device, generate(SCENARIOS[name], seed, steps), SCENARIOS[name].room_bytes)
+        for name in names
+        for seed in seeds
+    ]
+
+
+def _record_run(device, operations, room_bytes):
+    runtime = device.runtime
+    with leaving_free(device, room_bytes):
+        free, _ = device.mem_get_info()
+        device.reset_peaks()
+        runtime.reset_accumulated_memory_stats()
+        runtime.memory._record_memory_history(context=None, max_entries=10**6)
+        counters = list(Player(device).play(operations))
+        history = runtime.memory._snapshot()["device_traces"][0]
+        runtime.memory._record_memory_history(None)
+    statistics = runtime.memory_stats_as_nested_dict()
+    statistics.pop("reserved_bytes_by_private_pools", None)  # Its keys are not JSON.
+    return {
+        "room_bytes": free,
+        "operations": operations,
+        "counters": counters,
+        "statistics": statistics,
+        "segment_addresses": [row["addr"] for row in history if row["action"] == "segment_alloc"],
+    }
+
+
+@contextmanager
+def leaving_free(device, room_bytes):
+    ballast = device.malloc(0 if room_bytes is None else device.mem_get_info()[0] - room_bytes)
+    yield
+    device.free(ballast)
+
+
+class _WithStreams:
+    """A real device whose `allocate` takes a stream's number, as the fake's does."""
+
+    def __init__(self, device):
+        self._device = device
+        self._streams = [None, *(device.runtime.Stream() for _ in range(STREAMS - 1))]
+
+    def __getattr__(self, name):
+        return getattr(self._device, name)
+
+    def allocate(self, nbytes, stream):
+        with self._device.runtime.stream(self._streams[stream]):
+            return self._device.allocate(nbytes)
+
+
+if __name__ == "__main__":
+    from tests.backends import recordings  # So that child processes can import it by name.
+
+    recordings.save(sys.argv[1], Path(sys.argv[2]))
