@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from kvbudget import GiB
@@ -15,3 +17,18 @@ def fake():
 def ascend():
     with emulate(FakeDevice(total_bytes=16 * GiB, allocator="ascend")) as device:
         yield device
+
+
+@pytest.fixture(params=["emulated", pytest.param("real", marks=pytest.mark.hardware)])
+def gpu(request):
+    """A CUDA card with nothing cached: the fake, or with `-m hardware` a real one."""
+    import torch
+
+    if request.param == "emulated":
+        request.getfixturevalue("fake")
+    elif torch.cuda.is_available():
+        gc.collect()
+        torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()
+    else:
+        pytest.skip("there is no CUDA card")

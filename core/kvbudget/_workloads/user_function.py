@@ -12,10 +12,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from kvbudget._errors import InputError, KVBudgetError
+from kvbudget._errors import InputError
 from kvbudget._measuring.profiling import profile
 from kvbudget._measuring.readings import snapshot
 from kvbudget._profile import Profile
+from kvbudget._workloads.failures import reported
 from kvbudget.protocols import Device
 
 
@@ -31,8 +32,10 @@ def profile_function(target: str, device: Device, torch_device: str | None) -> P
     """
     baseline = snapshot(device)
     returned: list[object] = []
-    with _importing_from(Path.cwd()), _reported(target):
-        function = _find(target)
+    source = Path(target.rpartition(":")[0])
+    folder = source.resolve().parent if source.suffix == ".py" else Path.cwd()
+    with _importing_from(folder), reported(functools.partial(_failure, target)):
+        function, _module_globals = _find(target)  # Tensors among the globals must stay alive.
         arguments = [torch_device] if _takes_the_device(function) else []
         measured = profile(device, lambda: returned.append(function(*arguments)), baseline=baseline)
         batch = returned[0]
@@ -46,18 +49,17 @@ def _takes_the_device(function: Callable[..., object]) -> bool:
     return first is not None and (first.default is first.empty or first.name == "device")
 
 
-def _find(target: str) -> Any:
+def _find(target: str) -> tuple[Any, dict[str, Any]]:
     source, _, path = target.rpartition(":")
     name, *attributes = path.split(".")
-    if source.endswith(".py"):
-        with _importing_from(Path(source).resolve().parent):
-            members = runpy.run_path(source)
-    else:
-        members = vars(importlib.import_module(source))
-    function = functools.reduce(getattr, attributes, members.get(name))
+    is_file = source.endswith(".py")
+    members = runpy.run_path(source) if is_file else vars(importlib.import_module(source))
+    function = members.get(name)
+    for attribute in attributes:
+        function = getattr(function, attribute, None)
     if not callable(function):
         raise InputError(f"{source} has no function named {path}")
-    return function
+    return function, members
 
 
 @contextmanager
@@ -69,21 +71,9 @@ def _importing_from(folder: Path) -> Iterator[None]:
         sys.path.remove(str(folder))
 
 
-@contextmanager
-def _reported(target: str) -> Iterator[None]:
-    try:
-        yield
-    except KVBudgetError:
-        raise
-    except (Exception, SystemExit) as error:
-        if isinstance(error, getattr(sys.modules.get("torch"), "OutOfMemoryError", ())):
-            raise
-        frames = traceback.extract_tb(error.__traceback__)
-        own = [each for each in frames if Path(each.filename).stem == _module_stem(target)]
-        where = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
-        raise InputError(f"{target} failed{where} with {type(error).__name__}: {error}") from error
-
-
-def _module_stem(target: str) -> str:
+def _failure(target: str, error: BaseException) -> str:
     source = target.rpartition(":")[0]
-    return Path(source).stem if source.endswith(".py") else source.rpartition(".")[2]
+    stem = Path(source).stem if source.endswith(".py") else source.rpartition(".")[2]
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [each for each in frames if Path(each.filename).stem == stem]
+    return f"{target} failed" + (f" at {own[-1].filename}:{own[-1].lineno}" if own else "")

@@ -41,6 +41,7 @@ class CachingAllocator:
         self.rules = rules
         self.allocated = self.reserved = self.peak_allocated = self.peak_reserved = 0
         self.retries = self.failures = 0
+        self.most_reserved: int | None = None  # As set_per_process_memory_fraction sets it.
         self.on_reserve: Callable[[Pool, int], None] | None = None
         self._driver = driver
         self._rounding = rules.padding + LEAST_BLOCK - 1
@@ -96,8 +97,11 @@ class CachingAllocator:
         """Let ``empty_cache`` have a private pool's memory, as its blocks are released."""
         self._abandoned.append(self._private.pop(id(pools)))
 
+    def pool_sets(self) -> list[PoolSet]:
+        return [self._own, *self._private.values(), *self._abandoned]
+
     def blocks(self) -> Iterator[Block]:
-        for pools in (self._own, *self._private.values(), *self._abandoned):
+        for pools in self.pool_sets():
             yield from _blocks(pools)
 
     def new_pool(self, *, small: bool) -> Pool:
@@ -106,7 +110,8 @@ class CachingAllocator:
         return Pool(self, small=small, max_split_size=self.rules.max_split_size)
 
     def reserve(self, pool: Pool, size: int) -> bool:
-        if not self._driver.take(size):
+        capped = self.most_reserved is not None and self.reserved + size > self.most_reserved
+        if capped or not self._driver.take(size):
             return False
         self._count_reserved(pool, size)
         return True

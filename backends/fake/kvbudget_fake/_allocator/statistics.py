@@ -73,6 +73,12 @@ class Statistics:
             for gauge in gauges.values():
                 gauge.peak = gauge.current
 
+    def reset_totals(self) -> None:
+        self._allocator.retries = self._allocator.failures = 0
+        for gauges in (*self._gauges.values(), self._oversize, {"": self._driver_calls}):
+            for gauge in gauges.values():
+                gauge.allocated = gauge.freed = 0
+
     def nested(self) -> dict[str, Any]:
         allocator = self._allocator
         self._gauges["allocated_bytes"]["all"].peak = allocator.peak_allocated

@@ -23,12 +23,6 @@ def device_names(platform: str | None) -> tuple[str, ...]:
     return (*own, "fake:0")
 
 
-def device_names(platform: str | None) -> tuple[str, ...]:
-    """List the names under which ``open_device`` gives an emulated card of this platform."""
-    backends = ("npu", "ascend") if platform == "ascend" else ("cuda",)
-    return ("fake:0", *backends, *(f"{backend}:0" for backend in backends))
-
-
 @contextmanager
 def emulate(device: "FakeDevice") -> Iterator["FakeDevice"]:
     """Make the fake torch's accelerator: ``npu`` if it is an Ascend, and ``cuda`` otherwise.

@@ -65,7 +65,7 @@ def _choose(
         and (query.shape[1] == key.shape[1] or options.get("enable_gqa"))
         and (mask is None or (mask.device == query.device and not options["is_causal"]))
     )
-    flags, major = torch.backends.cuda, session.compute_capability[0]
+    flags, major = torch.backends.cuda, session.card.major
     usable = {MATH: flags.math_sdp_enabled()}
     if valid and session.device_type == "npu":
         return CUDNN  # CANN's one fused kernel takes masks and shared heads, as cuDNN's does.

@@ -1,33 +1,55 @@
 """Graphs and memory pools, which keep their blocks apart from the rest of the cache."""
 
+import itertools
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 
+from kvbudget import DeviceError, DeviceOutOfMemoryError, UnsupportedError
 from kvbudget_fake._emulation.evaluation import Step
 from kvbudget_fake._emulation.session import Capture, current_session
 
+PoolId = tuple[int, int]
+_pool_numbers = itertools.count(1)
+
+
+def new_pool_id() -> PoolId:
+    return 0, next(_pool_numbers)
+
+
+def _undo_when_gone(owner: object, undo: Any, handle: object) -> Any:
+    def finish() -> None:
+        with suppress(DeviceError):  # A closed fake has taken everything back already.
+            undo(handle)
+
+    return weakref.finalize(owner, finish)
+
+
+class _Pool:
+    """It lives as long as a graph or a ``MemPool`` uses it. Its id alone does not keep it."""
+
+    def __init__(self, pool_id: PoolId) -> None:
+        session = current_session()
+        self.id, self.handle = pool_id, session.device.create_pool()
+        session.pools[pool_id] = self
+        _undo_when_gone(self, session.device.release_pool, self.handle)
+
 
 class MemPool:
-    """The pool lives for as long as this object, or a graph that was captured into it."""
-
-    def __init__(self, *_: Any, **__: Any) -> None:
-        device = current_session().device
-        self.handle = device.create_pool()
-        weakref.finalize(self, device.release_pool, self.handle)
-
-    @property
-    def id(self) -> "MemPool":
-        return self
+    def __init__(self, allocator: Any = None, *options: Any, **named: Any) -> None:
+        if allocator or any(options) or any(named.values()):
+            raise UnsupportedError("a MemPool is emulated only with its default arguments")
+        self._pool = _Pool(new_pool_id())
+        self.id = self._pool.id
 
 
 @contextmanager
 def use_mem_pool(pool: MemPool, device: Any = None) -> Iterator[None]:
     thread = current_session().thread
-    outer, thread.pool = thread.pool, pool.handle
+    outer, thread.pool = thread.pool, pool._pool.handle
     try:
         yield
     finally:
@@ -38,15 +60,19 @@ class Graph:
     """``torch.cuda.CUDAGraph`` and ``torch.npu.NPUGraph``."""
 
     def __init__(self, keep_graph: bool = False) -> None:
-        self._pool: MemPool | None = None
+        self._pool: _Pool | None = None
         self._steps: list[Step] | None = None
+        self._free_driver_memory: Any = lambda: None
 
-    def capture_begin(self, pool: MemPool | None = None, *_: Any, **__: Any) -> None:
+    def capture_begin(self, pool: PoolId | None = None, *_: Any, **__: Any) -> None:
         session = current_session()
         session.refuse_while_capturing("capturing another graph")
         if not session.thread.stream_id:
             raise RuntimeError("Graphs must be captured on a non-default stream.")
-        self._pool = pool or MemPool()
+        if self._steps is not None:
+            raise RuntimeError("This graph instance already owns a captured graph; reset it first.")
+        pool_id = pool or new_pool_id()
+        self._pool = session.pools.get(pool_id) or _Pool(pool_id)
         session.capture = Capture(pool=self._pool.handle)
 
     def capture_end(self) -> None:
@@ -54,6 +80,12 @@ class Graph:
         if session.capture is None:
             raise RuntimeError("capture_end was called without capture_begin")
         self._steps, session.capture = session.capture.steps, None
+        if nbytes := session.device.settings.graph_bytes:
+            try:
+                handle = session.device.malloc(nbytes)
+            except DeviceOutOfMemoryError:
+                raise session.exhaustion(nbytes) from None
+            self._free_driver_memory = _undo_when_gone(self, session.device.free, handle)
 
     def replay(self) -> None:
         if self._steps is None:
@@ -62,11 +94,36 @@ class Graph:
             for step in self._steps:
                 step.run()
 
-    def pool(self) -> MemPool | None:
-        return self._pool
+    def pool(self) -> PoolId:
+        if self._pool is None:
+            raise RuntimeError("Called pool without a preceding successful capture.")
+        return self._pool.id
 
     def instantiate(self) -> None:
         pass
 
+    def register_generator_state(self, generator: Any) -> None:
+        pass
+
     def reset(self) -> None:
+        self._free_driver_memory()
         self._pool = self._steps = None
+
+
+class AcceleratorGraph(Graph):
+    """``torch.accelerator.Graph``, which is given its pool at the start and is its own context."""
+
+    def __init__(self, keep_graph: bool = False, *, pool: PoolId | None = None, **_: Any) -> None:
+        super().__init__()
+        self._pool_id = pool
+
+    def capture_begin(self, *_: Any, **__: Any) -> None:
+        super().capture_begin(self._pool_id)
+
+    def __enter__(self) -> None:
+        torch.accelerator.synchronize()
+        torch.accelerator.empty_cache()
+        self.capture_begin()
+
+    def __exit__(self, *_: object) -> None:
+        self.capture_end()

@@ -4,15 +4,16 @@ import concurrent.futures.thread
 import importlib
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 from torch.utils._device import DeviceContext, _device_constructors
 
-from kvbudget_fake._emulation import autocast, kernels, mode, npu, runtime
-from kvbudget_fake._emulation.naming import CARRIER
+from kvbudget import CapabilityError, UnsupportedError
+from kvbudget_fake._emulation import autocast, generic_types, kernels, mode, npu, runtime
+from kvbudget_fake._emulation.allocator import Allocator
 from kvbudget_fake._emulation.reading import warn
 from kvbudget_fake._emulation.session import Session, open_sessions
 from kvbudget_fake._emulation.tensors import DeviceStorage
@@ -23,23 +24,74 @@ if TYPE_CHECKING:
 _ABSENT = object()
 
 
+class _Installation:
+    """torch is changed for the whole process, and answers for the newest open block's device."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._blocks: dict[object, tuple[Session, threading.Thread]] = {}
+        self._shared, self._own = ExitStack(), ExitStack()
+
+    def open(self, block: object, session: Session) -> None:
+        here = threading.current_thread()
+        with self._lock:
+            for other, thread in self._blocks.values():
+                if other is not session and thread not in (here, threading.main_thread()):
+                    raise UnsupportedError(
+                        "another thread is emulating another fake, and torch has one emulated "
+                        "device at a time; use a process for each"
+                    )
+            self._blocks[block] = session, here
+            self._follow()
+
+    def close(self, block: object) -> None:
+        with self._lock:
+            self._blocks.pop(block, None)
+            self._follow()
+
+    def _follow(self) -> None:
+        before, after = open_sessions[:], [session for session, _ in self._blocks.values()]
+        open_sessions[:] = after
+        for session in set(before) - set(after):
+            session.capture, session.thread.stream_id = None, 0
+        if before[-1:] == after[-1:]:
+            return
+        self._own.close()
+        torch.get_device_module.cache_clear()
+        if not after:
+            self._shared.close()
+            return
+        if not before:
+            self._shared.enter_context(_patched(_wrappers() | autocast.patches()))
+        self._own.enter_context(_patched(runtime.patches(after[-1])))
+        if after[-1].device_type == "npu":
+            self._own.enter_context(_patched(npu.patches()))
+            self._own.enter_context(npu.importable())
+
+
+_installation = _Installation()
+
+
 @contextmanager
 def installed(device: "FakeDevice") -> Iterator[None]:
     kernels.register()
-    session = Session(device)
-    with ExitStack() as undo:
-        if not open_sessions:
-            undo.enter_context(_patched(_wrappers() | autocast.patches()))
-        undo.enter_context(_patched(runtime.patches(session)))
-        if session.device_type == "npu":
-            undo.enter_context(_patched(npu.patches()))
-            undo.enter_context(npu.importable())
-        undo.enter_context(_translation())
-        undo.callback(torch.get_device_module.cache_clear)
-        torch.get_device_module.cache_clear()
-        open_sessions.append(session)
-        undo.callback(open_sessions.remove, session)
-        yield
+    session, block = _session_of(device), object()
+    try:
+        _installation.open(block, session)
+        with _translation():
+            yield
+    finally:
+        _installation.close(block)
+
+
+def _session_of(device: "FakeDevice") -> Session:
+    session: Session | None = device._torch_session
+    if session is None:
+        session = device._torch_session = Session(device)
+        Allocator(session).check_environment()
+        with suppress(CapabilityError):
+            device.statistics()  # Its totals count from the first call.
+    return session
 
 
 @contextmanager
@@ -75,7 +127,8 @@ def _patched(replacements: Mapping[str, object]) -> Iterator[None]:
 
 def _wrappers() -> dict[str, object]:
     """Replacements that do not depend on which device is emulated."""
-    # Modes belong to a thread, and are off inside Tensor.backward, which may run users' code.
+    # Modes belong to a thread, and are off inside torch's calls, which may run users' hooks.
+    push_hooks = torch._C._autograd._push_saved_tensors_default_hooks
     bootstrap = vars(threading.Thread)["_bootstrap_inner"]
     work_item = concurrent.futures.thread._WorkItem.run
     return {
@@ -84,12 +137,17 @@ def _wrappers() -> dict[str, object]:
         "torch.autograd._engine_run_backward": mode.with_translation(
             torch.autograd._engine_run_backward
         ),
+        "torch._C._autograd._push_saved_tensors_default_hooks": lambda *hooks: push_hooks(
+            *map(mode.with_translation, hooks)
+        ),
         "torch.utils._device.DeviceContext.__torch_function__": _with_default_device,
         "torch.serialization._package_registry": [
             (0, lambda storage: None, _restore),
             *torch.serialization._package_registry,
         ],
-        "torch.Generator": _Generator,
+        "torch.Generator": generic_types.Generator,
+        "torch.Stream": generic_types.Stream,
+        "torch.Event": generic_types.Event,
         "torch.compile": _uncompiled,
     }
 
@@ -109,24 +167,6 @@ def _restore(storage: Any, location: str) -> DeviceStorage | None:
         return None
     mode.carrier_for(location)
     return DeviceStorage.holding(storage)
-
-
-class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
-    def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, torch._C.Generator)
-
-
-class _Generator(torch._C.Generator, metaclass=_AnyGenerator):  # type: ignore[misc]
-    """Values are drawn on the host, so a generator for the device is a CPU generator."""
-
-    def __new__(cls, device: Any = "cpu") -> Any:
-        if not open_sessions or mode.carrier_for(device) is not CARRIER:
-            return torch._C.Generator(device)
-        return super().__new__(cls)
-
-    @property
-    def device(self) -> Any:
-        return open_sessions[-1].torch_device if open_sessions else super().device
 
 
 _compile: Callable[..., Any] = torch.compile

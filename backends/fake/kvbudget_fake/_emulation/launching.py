@@ -83,6 +83,8 @@ def _check_types(operator: Operator, arguments: Mapping[str, Any]) -> None:
                 f"{operator.name} expected its inputs to have the same dtype, but got "
                 + " and ".join(sorted(types))
             )
+        if not any("float" in name or "complex" in name for name in types):
+            raise NotImplementedError(f"{operator.name} is not implemented for {types.pop()}")
 
 
 def _allocate_results(operator: Operator, arguments: Mapping[str, Any], layouts: Any) -> list[Any]:

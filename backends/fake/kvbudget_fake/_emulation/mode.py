@@ -3,6 +3,7 @@
 torch switches a mode off while it handles a call, so its own Python sees only the carrier.
 """
 
+import copy
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -115,6 +116,20 @@ def _format(function: Handler, tensor: Tensor, spec: str) -> Any:
     return function(tensor, spec)
 
 
+def _deep_copy(function: Handler, tensor: Tensor, memo: dict[Any, Any]) -> Any:
+    """A GPU copies the whole storage, once for all its views. The carrier would clone the view."""
+    if type(tensor) is not Tensor or not tensor.is_leaf or not is_emulated(tensor):
+        return function(tensor, memo)
+    storage = copy.deepcopy(tensor.untyped_storage(), memo)
+    twin = tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    twin = twin.conj_physical() if tensor.is_conj() else twin.neg() if tensor.is_neg() else twin
+    twin.requires_grad_(tensor.requires_grad)
+    if tensor.grad is not None:
+        twin.grad = _deep_copy(function, tensor.grad, memo)
+    vars(twin).update(copy.deepcopy(vars(tensor), memo))
+    return twin
+
+
 def _pinned(tensor: Tensor) -> Tensor:
     tensor.untyped_storage().emulated_as_pinned = True
     return tensor
@@ -143,6 +158,7 @@ _HANDLERS: dict[Any, Handler] = {
     Tensor.pin_memory: lambda _, tensor, *args, **kwargs: _pin(tensor),
     Tensor.is_pinned: lambda _, tensor, *args, **kwargs: _is_pinned(tensor),
     Tensor.__setitem__: _set_item,
+    Tensor.__deepcopy__: _deep_copy,
     Tensor.__repr__: _repr,
     Tensor.__format__: _format,
 }
@@ -179,7 +195,7 @@ def translating() -> AbstractContextManager[object]:
 def with_translation(function: Handler) -> Handler:
     @functools.wraps(function)
     def translated(*args: Any, **kwargs: Any) -> Any:
-        with translating():
+        with torch._C._EnableTorchFunction(), translating():
             return function(*args, **kwargs)
 
     return translated

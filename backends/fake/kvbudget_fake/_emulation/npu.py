@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from kvbudget import UnsupportedError
-from kvbudget_fake._emulation import mode, runtime
+from kvbudget_fake._emulation import mode
 from kvbudget_fake._emulation.naming import NpuDevice, names_npu
 from kvbudget_fake._emulation.session import current_session
 
@@ -24,7 +24,7 @@ _MIRRORED = """
     memory_stats_as_nested_dict memory_summary reset_accumulated_memory_stats
     reset_max_memory_allocated reset_peak_memory_stats seed seed_all set_device
     set_per_process_memory_fraction set_rng_state set_rng_state_all set_stream stream synchronize
-    use_mem_pool
+    use_mem_pool get_per_process_memory_fraction memory_snapshot make_graphed_callables
 """
 
 
@@ -62,8 +62,8 @@ def _namespace() -> ModuleType:
         is_available=lambda: current_session().device_type == "npu",
         is_bf16_supported=lambda: True,
         device_count=lambda: int(current_session().device_type == "npu"),
-        get_device_properties=lambda device=None: runtime.properties(current_session()),
-        get_device_name=lambda device=None: current_session().info.name,
+        get_device_properties=lambda device=None: current_session().card,
+        get_device_name=lambda device=None: current_session().card.name,
         Stream=torch.cuda.Stream,
         Event=torch.cuda.Event,
         MemPool=torch.cuda.MemPool,

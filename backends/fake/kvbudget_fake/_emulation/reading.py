@@ -10,6 +10,7 @@ from kvbudget import UnsupportedError
 from kvbudget_fake._emulation.contents import Operand
 from kvbudget_fake._emulation.session import current_session
 
+_GO_BETWEENS = "torch", "kvbudget_fake", "contextlib"
 _WHY_UNKNOWN = "the emulated device keeps no values for tensors above 4 MiB, or computed from them"
 
 
@@ -22,12 +23,12 @@ def require_values(operands: Iterable[Operand], purpose: str) -> None:
         )
 
 
-def host_values(source: Operand, purpose: str, *, nan_if_unknown: bool = True) -> torch.Tensor:
+def host_values(source: Operand, purpose: str) -> torch.Tensor:
     """Read an operand. Unknown floats are NaN, with a warning; other unknowns are an error."""
     dtype = source.layout.dtype
-    if not source.known and nan_if_unknown and (dtype.is_floating_point or dtype.is_complex):
+    if not source.known and (dtype.is_floating_point or dtype.is_complex):
         current_session().refuse_while_capturing(purpose)
-        warn(f"{purpose} gives NaN: {_WHY_UNKNOWN}")
+        warn_of_nan(purpose)
         return torch.tensor(torch.nan).to(dtype).expand(source.layout.shape)
     require_values([source], purpose)
     if source.contents.assumed:
@@ -35,9 +36,13 @@ def host_values(source: Operand, purpose: str, *, nan_if_unknown: bool = True) -
     return source.read()
 
 
+def warn_of_nan(purpose: str) -> None:
+    warn(f"{purpose} gives NaN: {_WHY_UNKNOWN}")
+
+
 def warn(message: str) -> None:
     """Point the warning at the first caller outside torch and the emulation."""
     level, frame = 1, inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("torch", "kvbudget_fake"):
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in _GO_BETWEENS:
         level, frame = level + 1, frame.f_back
     warnings.warn(f"kvbudget: {message}", RuntimeWarning, stacklevel=level)

@@ -43,8 +43,10 @@ def buffer_sizes(session: Session, tensor: torch.Tensor, dims: list[int], width:
 
     values = _parts(inputs, across * down if along_rows else down)
     grid = outputs if along_rows else _parts(outputs // vector, across)
-    processors, threads_each = session.multiprocessors
-    full_grid = processors * (threads_each // (across * down))
+    card = session.card
+    full_grid = card.multi_processor_count * (
+        card.max_threads_per_multi_processor // (across * down)
+    )
     if values < _MOST_VALUES_A_THREAD or grid > full_grid:
         return []
     blocks = max(

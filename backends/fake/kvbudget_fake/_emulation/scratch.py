@@ -63,13 +63,13 @@ def take_blas_workspace(session: Session) -> None:
     in_backward = torch._C._current_graph_task_id() != -1
     user = (None if in_backward else threading.get_ident(), session.thread.stream_id)
     if session.device_type == "cuda" and user not in session.workspaces:
-        session.workspaces[user] = session.allocate(_blas_workspace_bytes(session))
+        session.workspaces[user] = session.allocate(blas_workspace_bytes(session))
 
 
-def _blas_workspace_bytes(session: Session) -> int:
+def blas_workspace_bytes(session: Session) -> int:
     if chosen := re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", "")):
         return sum(int(size) * KiB * int(count) for size, count in chosen)
-    return 32 * MiB if session.compute_capability[0] in (9, 10, 12) else 8 * MiB + 128 * KiB
+    return 32 * MiB if session.card.major in (9, 10, 12) else 8 * MiB + 128 * KiB
 
 
 def _suits_blas(matrix: torch.Tensor) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from kvbudget_fake._emulation.naming import CARRIER
+from kvbudget_fake._emulation.reading import warn
 from kvbudget_fake._emulation.session import current_session
 
 _POOLED_STREAMS = 32  # torch hands out this many streams of one priority, in turn.
@@ -15,17 +16,19 @@ _created = itertools.count()
 
 
 class Event:
-    """Times are the host's, and say nothing of a GPU's speed."""
-
     def __init__(self, enable_timing: bool = False, *_: Any, **__: Any) -> None:
+        self._timed = enable_timing
         self._recorded_at: float | None = None
 
     def record(self, stream: Any = None) -> None:
         self._recorded_at = time.perf_counter()
 
     def elapsed_time(self, end_event: "Event") -> float:
+        if not (self._timed and end_event._timed):
+            raise ValueError("Both events must be created with argument 'enable_timing=True'.")
         if self._recorded_at is None or end_event._recorded_at is None:
             raise ValueError("Both events must be recorded before calculating elapsed time.")
+        warn("an event's time is the host's, and says nothing of a GPU's speed")
         return (end_event._recorded_at - self._recorded_at) * 1000
 
     def query(self) -> bool:

@@ -8,6 +8,7 @@ from kvbudget import UnsupportedError
 from kvbudget_fake._emulation.contents import Contents, Operand
 from kvbudget_fake._emulation.layouts import Layout
 from kvbudget_fake._emulation.naming import CARRIER
+from kvbudget_fake._emulation.reading import warn_of_nan
 from kvbudget_fake._emulation.session import Session, current_session
 
 _set_storage = torch.ops.aten.set_.source_Storage_storage_offset
@@ -79,6 +80,13 @@ class DeviceStorage(torch.UntypedStorage):  # type: ignore[misc]
 
     def clone(self) -> "DeviceStorage":
         return self.holding(self)
+
+    def cpu(self) -> Any:
+        """A storage has no type, but a byte of ones makes NaN in every floating one."""
+        if self.block.contents.data is None and self.block.contents.fill is None:
+            warn_of_nan("saving a tensor")
+            return torch.UntypedStorage(self.nbytes()).fill_(0xFF)
+        return super().cpu()
 
     def _write_file(self, *arguments: Any) -> None:
         self.cpu()._write_file(*arguments)

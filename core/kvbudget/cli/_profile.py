@@ -1,0 +1,142 @@
+"""`kvbudget profile`."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Mapping
+from contextlib import nullcontext, redirect_stdout
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from kvbudget._budget import kv_budget
+from kvbudget._capabilities import supports
+from kvbudget._errors import InputError, InsufficientMemoryError, UnsupportedError
+from kvbudget._profile import Profile
+from kvbudget._registry.devices import open_device, use_device
+from kvbudget._workloads.user_function import names_a_function, profile_function
+from kvbudget.cli._output import print_json, warn
+from kvbudget.cli._plan_flags import add_engine_flags, parse_serve_flags
+from kvbudget.cli._profile_model import ModelRun
+from kvbudget.cli._profile_report import Report, memory_figures, show_report
+from kvbudget.planning._cards import read_card
+from kvbudget.planning._engines import choose_engine
+from kvbudget.planning._settings import Settings, flag, read_settings
+from kvbudget.protocols import Capability
+
+parse = parse_serve_flags
+
+# These change the weights or replace the budget, so a measurement would not be of what was asked.
+_FOR_PLANS_ONLY = (
+    *("tensor_parallel_size", "pipeline_parallel_size", "quantization", "language_model_only"),
+    *("kv_cache_memory_bytes", "num_gpu_blocks_override", "kv_tokens"),
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "kvbudget profile MODEL [--device DEVICE] [options] [vllm serve flags]"
+    parser.epilog = "Exit status: 0 if a full-length request fits, 1 if not, 2 if refused."
+    parser.description = (
+        f"{parser.description}. MODEL is a folder, a config.json or a Hub id; or your own "
+        "workload, as MODULE:FUNCTION."
+    )
+    parser.add_argument(
+        "--device", help="cuda:0, ascend:0 or a fake such as fake:h100-80gb; detected by default"
+    )
+    parser.add_argument("--save", metavar="FILE", help="write a profile for `plan --profile`")
+    add_engine_flags(parser)
+    for group in parser._action_groups:  # `plan` accepts --load-format only to ignore it.
+        group.conflict_handler = "resolve"
+    parser.add_argument(
+        "--load-format",
+        choices=["auto", "safetensors", "dummy"],
+        default="auto",
+        help="auto reads the checkpoint if there is one and the device is real",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    target = _target(args.words)
+    _check_settings(target, args.settings)
+    if args.save is not None:
+        _check_destination(args.save)
+    if args.ignored:
+        warn(f"ignored, as they do not affect memory: {' '.join(dict.fromkeys(args.ignored))}")
+    # Vendor libraries and users' functions print as they go.
+    with redirect_stdout(sys.stderr), warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: warn(str(message).removeprefix("kvbudget: "))
+        report = _measure(target, args)
+    if args.json:
+        print_json(attrs.asdict(report))
+    else:
+        show_report(target, report)
+    return 0 if report.fits else 1
+
+
+def _measure(target: str, args: argparse.Namespace) -> Report:
+    device, given = open_device(args.device), args.settings
+    card = read_card(device)
+    engine = choose_engine(None, card.info.platform)
+    utilization = read_settings(given).gpu_memory_utilization or engine.utilization
+    emulated = type(device).__module__.startswith("kvbudget_fake.")
+    model = None
+    if not names_a_function(target):
+        batch = engine.batch_defaults(card, offline=False)
+        model = ModelRun(target, device, given, batch, args.load_format, emulated=emulated)
+    report = Report(
+        device=card.info.name,
+        emulated=emulated,
+        settings={**(model.settings if model else {}), "gpu_memory_utilization": utilization},
+    )
+    try:
+        measured = model.profile() if model else _profile_function(target, device)
+        if args.save is not None:
+            measured.save(args.save)
+        budget = kv_budget(measured, utilization)
+    except InsufficientMemoryError as error:
+        return attrs.evolve(report, problem=str(error))
+    cache, problem = model.cache_within(budget.available_bytes) if model else (None, None)
+    if budget.available_bytes <= 0:
+        problem = f"Nothing is left for the cache: {budget}."
+    memory = memory_figures(measured, budget)
+    return attrs.evolve(report, fits=problem is None, memory=memory, cache=cache, problem=problem)
+
+
+def _profile_function(target: str, device: Any) -> Profile:
+    has_torch = supports(device, Capability.TORCH) and find_spec("torch")
+    with use_device(device), device.torch_device() if has_torch else nullcontext() as name:
+        return profile_function(target, device, name)
+
+
+def _target(words: list[str]) -> str:
+    if words[:2] == ["vllm", "serve"]:
+        del words[:2]
+    if len(words) != 1:
+        raise InputError("name one model (a folder, a config.json or a Hub id) or MODULE:FUNCTION")
+    return words[0]
+
+
+def _check_settings(target: str, given: Mapping[str, Any]) -> None:
+    chosen, defaults = attrs.asdict(read_settings(given)), attrs.asdict(Settings())
+    for name in (name for name, value in chosen.items() if value != defaults[name]):
+        if names_a_function(target) and name != "gpu_memory_utilization":
+            raise InputError(f"{flag(name)} has no effect on your own function; drop it")
+        if name in _FOR_PLANS_ONLY:
+            raise UnsupportedError(
+                f"{flag(name)} cannot be profiled: the whole model is loaded on one device, and "
+                "the cache gets what is left; drop it, or use `kvbudget plan`"
+            )
+
+
+def _check_destination(name: str) -> None:
+    """Loading can take minutes, so a path that cannot be written is refused before it."""
+    path = Path(name)
+    if path.is_dir() or not (path.exists() or _is_writable(path.parent)):
+        raise InputError(f"cannot write {name!r}; give --save a file in a folder that exists")
+
+
+def _is_writable(folder: Path) -> bool:
+    return folder.is_dir() and os.access(folder, os.W_OK)
