@@ -4,13 +4,13 @@ kvfit is installed into a temporary folder and needs the Hub. vLLM runs under th
 VLLM_PYTHON names, or under this one. A comparison that cannot run is left out, with the reason.
 """
 
+import functools
 import json
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 import timeit
 import tracemalloc
 from collections.abc import Callable, Iterator
@@ -50,26 +50,32 @@ def _run(*command: object, stdin: str = "", **environment: str) -> str:
 
 def _best_seconds(*calls: Callable[[], object], rounds: int) -> list[float]:
     """Taking turns exposes every side to the same load."""
-    times = [[timeit.timeit(call, "gc.enable()", number=1) for call in calls] for _ in range(rounds)]
+    times = [
+        [timeit.timeit(call, "gc.enable()", number=1) for call in calls] for _ in range(rounds)
+    ]
     return [min(column) for column in zip(*times, strict=True)]
 
 
 def _against_kvfit(scratch: Path) -> Iterator[Row]:
     python = sys.executable
     _run(python, "-m", "pip", "install", "--target", scratch / "kvfit", "kvfit==0.3.0")
-    fetch = f"import huggingface_hub as hub; print(hub.hf_hub_download({HUB_MODEL!r}, 'config.json'))"
+    fetch = (
+        f"import huggingface_hub as hub; print(hub.hf_hub_download({HUB_MODEL!r}, 'config.json'))"
+    )
     local = _run(python, "-c", fetch).strip()
     ours = (python, "-m", "kvbudget", "plan", "--device", "h100-80gb", "--max-model-len", 4096)
     theirs = (python, "-m", "kvfit", HUB_MODEL, "--hardware", "h100-80", "--context", 4096)
+    # An installed package has its bytecode, which a checkout may lack.
+    compiled = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(scratch / "bytecode")}
     kvfit, from_config, from_hub = _best_seconds(
-        lambda: _run(*theirs, PYTHONPATH=str(scratch / "kvfit")),
-        lambda: _run(*ours, local),
-        lambda: _run(*ours, HUB_MODEL),
-        rounds=7,
+        lambda: _run(*theirs, PYTHONPATH=str(scratch / "kvfit"), **compiled),
+        lambda: _run(*ours, local, **compiled),
+        lambda: _run(*ours, HUB_MODEL, **compiled),
+        rounds=9,
     )
     print(f"kvfit {kvfit:.2f} s, config {from_config:.2f} s, Hub {from_hub:.2f} s", file=sys.stderr)
     yield "plan, whole process, local config: time against kvfit", from_config / kvfit, "<= 1"
-    yield "plan, whole process, Hub id: time against kvfit (no target)", from_hub / kvfit, ">= 0"
+    yield "plan, whole process, Hub id: time against kvfit", from_hub / kvfit, ""
 
 
 def _against_vllm(scratch: Path) -> Iterator[Row]:
@@ -92,14 +98,15 @@ def _against_vllm(scratch: Path) -> Iterator[Row]:
     python = os.environ.get("VLLM_PYTHON", sys.executable)
     output = _run(python, ROOT / "tools" / "_vllm_reference.py", stdin=lines)
     answers = [json.loads(line) for line in output.splitlines() if line.startswith("{")][1:]
-    plan(cases[0][0], "h100-80gb")
     seconds = []
     for (folder, card, settings), answer in zip(cases, answers, strict=True):
-        start = time.perf_counter()
-        blocks = plan(folder, card, **settings).cache.num_blocks
-        seconds.append(time.perf_counter() - start)
-        assert blocks == answer["cache"]["num_blocks"]
-    theirs, ours = statistics.median(each["seconds"] for each in answers), statistics.median(seconds)
+        job = functools.partial(plan, folder, card, **settings)
+        assert job().cache.num_blocks == answer["cache"]["num_blocks"]
+        seconds.append(statistics.median(timeit.repeat(job, "gc.enable()", number=1)))
+    theirs, ours = (
+        statistics.median(each["seconds"] for each in answers),
+        statistics.median(seconds),
+    )
     print(f"a case: vLLM {theirs * 1e3:.0f} ms, kvbudget {ours * 1e3:.1f} ms", file=sys.stderr)
     yield "plan in a running process: times faster than vLLM's code", theirs / ours, ">= 100"
 
@@ -110,11 +117,14 @@ def _at_ten_times(scratch: Path) -> Iterator[Row]:
     def job(layers: int, stages: int) -> Callable[[], object]:
         path = scratch / f"{layers}.json"
         path.write_text(json.dumps(config | {"num_hidden_layers": layers}))
-        return lambda: plan(path, "h200", pipeline_parallel_size=stages, advice=False)
+        return lambda: plan(
+            path, "h200", tensor_parallel_size=2, pipeline_parallel_size=stages, advice=False
+        )
 
     for grown, pair in {
         "layers": (job(64, 1), job(640, 1)),
-        "layers and stages": (job(64, 4), job(640, 40)),
+        "ranks": (job(64, 4), job(64, 40)),
+        "layers and ranks": (job(64, 4), job(640, 40)),
     }.items():
         usual, large = _best_seconds(*pair, rounds=5)
         yield f"plan with ten times the {grown}: time", large / usual, "<= 10"

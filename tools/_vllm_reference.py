@@ -57,6 +57,7 @@ class Reference:
             parameters, layers, layouts = zip(
                 *(self._build_stage(config, stage) for stage in range(stage_count)), strict=True
             )
+            block_size = config.cache_config.block_size  # As logged; the core then changes it.
             executor = MagicMock()
             executor.get_kv_cache_specs.return_value = list(layers)
             executor.get_kv_cache_layer_configs.return_value = list(layers)
@@ -66,7 +67,7 @@ class Reference:
             pool = EngineCore._initialize_kv_caches(MagicMock(model_executor=executor), config)
         printed = config.cache_config
         cache = {
-            "block_size": printed.block_size,
+            "block_size": block_size,
             "num_blocks": pool.num_blocks,
             "kv_tokens": printed.kv_cache_size_tokens,
             "max_concurrency": round(printed.kv_cache_max_concurrency, 4),

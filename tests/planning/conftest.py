@@ -1,18 +1,8 @@
-import gc
 import json
 
 import pytest
 
 from tests.planning.models import CONFIGS
-
-
-@pytest.fixture(autouse=True, scope="module")
-def small_heap():
-    """Each profile collects garbage, which is slow once other tests have imported torch."""
-    gc.collect()
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")

@@ -35,10 +35,15 @@ def test_little_headroom_is_shown_and_warned_of():
 
 def test_graphs_and_the_sampler_are_budgeted_together():
     """llm-d#787: Qwen3-32B got 41.87 GiB at 0.95, and failed sampling 1,024 requests."""
-    found = plan(QWEN3_32B, "h100-80gb", tensor_parallel_size=2, gpu_memory_utilization=0.95, **OLD)
-    assert found.memory.graphs.bytes > GiB / 2
-    assert found.memory.activations.bytes > 1024 * 151936 * 6
-    assert found.memory.kv_cache.bytes < 41.87 * GiB
+    flags = {"tensor_parallel_size": 2, "gpu_memory_utilization": 0.95, **OLD}
+    memory = plan(QWEN3_32B, "h100-80gb", **flags).memory
+    assert memory.kv_cache.low < 41.87 * GiB < memory.kv_cache.high
+    assert memory.graphs.bytes > GiB / 2
+    assert memory.activations.bytes > 1024 * 151936 * 6
+    parts = (memory.weights, memory.activations, memory.non_torch, memory.graphs, memory.kv_cache)
+    assert sum(part.bytes for part in parts) == memory.requested.bytes
+    fewer = plan(QWEN3_32B, "h100-80gb", max_num_seqs=128, **flags).memory
+    assert fewer.kv_cache.bytes > memory.kv_cache.bytes + GiB / 2
 
 
 def test_the_sequence_limit_is_named_when_the_sampler_is_too_large(model):
@@ -69,7 +74,8 @@ def test_without_chunked_prefill_a_longer_context_has_less_cache(model):
     assert planned(20_000, False).fits and planned(35_000, True).fits
     failed = planned(29_000, False)
     assert not failed.fits
-    assert int(failed.advice[0].args[1]) > failed.cache.largest_model_len
+    assert 20_000 < failed.cache.largest_model_len < 29_000
+    assert failed.cache.largest_model_len > failed.cache.num_blocks * failed.cache.block_size
 
 
 def test_a_token_target_becomes_a_byte_cap_that_carries_to_other_cards(model):
@@ -87,7 +93,7 @@ def test_a_context_that_leaves_no_room_for_one_request_fails_before_deployment(m
     """dynamo#10104: a 70B FP8 model was given 131,072 tokens, and its workers crash-looped."""
     result = cli("plan", model(LLAMA_70B, quantization_config=FP8), "--device", "h100-80gb")
     assert result.code == 1
-    assert "One request of 131,072 tokens needs 40.0" in result.out
+    assert "One request of 131,072 tokens needs 40." in result.out
     assert "--tensor-parallel-size 2" in result.out
 
 
@@ -98,6 +104,8 @@ def test_a_later_instance_is_planned_against_what_the_earlier_ones_left(model):
         card.neighbour().malloc(found.memory.requested.bytes)
         started += 1
     assert started == 3
+    alone = plan(model(QWEN3_SMALL), "ascend-910b-64gb", gpu_memory_utilization=0.25)
+    assert "so 3 fit on a card" in alone.notes[-1]
     assert "is free" in found.problem
     assert found.advice[0].args[0] == "--gpu-memory-utilization"
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -11,6 +12,7 @@ import pytest
 
 from kvbudget import InputError
 from kvbudget.planning import plan
+from tests.planning.models import QWEN3_8B
 
 
 class RefusingHub(BaseHTTPRequestHandler):
@@ -35,7 +37,7 @@ def hub():
         server.shutdown()
 
 
-def refusal(hub, tmp_path, name):
+def planned(hub, tmp_path, name):
     """The Hub's client reads its address on import, hence the child process."""
     environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
     environment |= {
@@ -43,8 +45,12 @@ def refusal(hub, tmp_path, name):
         "HF_HOME": str(tmp_path),
         "no_proxy": "127.0.0.1",
     }
-    command = [sys.executable, "-m", "kvbudget", "plan", name, "--device", "l4"]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=20)
+    command = [sys.executable, "-m", "kvbudget", "plan", name, "--device", "h200"]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=20)
+
+
+def refusal(hub, tmp_path, name):
+    result = planned(hub, tmp_path, name)
     assert (result.returncode, result.stderr.count("\n")) == (2, 1), result.stderr
     return result.stderr
 
@@ -61,6 +67,18 @@ def test_no_network_is_refused(hub, tmp_path):
     hub.shutdown()
     hub.server_close()
     assert "cannot be reached" in refusal(hub, tmp_path, "owner/model")
+
+
+def test_without_a_network_a_cached_model_is_planned_with_a_warning(hub, tmp_path):
+    hub.shutdown()
+    hub.server_close()
+    cached, commit = tmp_path / "hub" / "models--owner--model", "a" * 40
+    shutil.copytree(QWEN3_8B, cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
+    result = planned(hub, tmp_path, "owner/model")
+    assert result.returncode == 0
+    assert "cached files were read" in result.stderr
 
 
 @pytest.mark.hub

@@ -26,7 +26,19 @@ SAVED = {
     "floats": lambda fields: json.dumps(fields | {"hidden_size": 4096.0}).encode(),
     "nulls": lambda fields: json.dumps(
         dict.fromkeys(
-            ["head_dim", "rope_scaling", "sliding_window", "quantization_config", "text_config", "layer_types", "torch_dtype", "attention_bias", "tie_word_embeddings", "num_experts", "vision_config"]
+            [
+                "head_dim",
+                "rope_scaling",
+                "sliding_window",
+                "quantization_config",
+                "text_config",
+                "layer_types",
+                "torch_dtype",
+                "attention_bias",
+                "tie_word_embeddings",
+                "num_experts",
+                "vision_config",
+            ]
         )
         | fields
     ).encode(),
@@ -102,7 +114,7 @@ def test_an_absurd_or_unmodelled_config_is_refused_by_name(cli, model, changes, 
         ("--gpu-memory-utilization 90", "write 0.9"),
         ("--kv-cache-memory-bytes -5", "negative"),
         ("--kv-cache-memory-bytes=-5GiB", "negative"),
-        ("--device=-24GiB", "negative"),
+        ("--device -24GiB", "negative"),
         ("--device h1000", "h1000"),
         ("--device tpu:0", "tpu"),
         ("--engine sglang", "vllm-0.35"),
@@ -127,6 +139,16 @@ def test_an_absurd_or_unmodelled_config_is_refused_by_name(cli, model, changes, 
 )
 def test_a_bad_flag_is_refused(cli, flags, cause):
     assert_refused(cli("plan", QWEN3_8B, *H100, *flags.split()), cause)
+
+
+def test_the_last_of_two_spellings_wins_and_json_fields_merge(cli):
+    flags = ("-tp", 4, "--tensor_parallel_size", 2, "--enforce-eager", "--no_enforce_eager")
+    flags += ("--hf-overrides", '{"max_position_embeddings": 4096}')
+    flags += ("--hf-overrides.rope_scaling.factor=2",)
+    found = cli("plan", *H100, "--", QWEN3_8B, *flags).json
+    assert found["settings"]["tensor_parallel_size"] == 2
+    assert found["settings"]["max_model_len"] == 8192
+    assert found["memory"]["graphs"]["bytes"] > 0
 
 
 def test_a_pasted_serve_command_is_read_in_either_spelling(cli):
@@ -160,6 +182,15 @@ def test_a_nested_text_config_takes_its_familys_defaults(model):
     flat = plan(model("gemma3", max_position_embeddings=None), "l4")
     assert plan(nested, "l4", language_model_only=True) == flat
     assert plan(nested, "l4", limit_mm_per_prompt={"image": 0, "video": 0}) == flat
+    assert plan(nested, "l4", limit_mm_per_prompt={"image": {"count": 0}}) == flat
+    assert plan(nested, "l4", limit_mm_per_prompt={"video": 0}) != flat
+
+
+def test_disabling_a_window_caps_the_context_only_where_the_model_has_one(model):
+    def length(name):
+        return plan(model(name), "h200", disable_sliding_window=True).settings["max_model_len"]
+
+    assert (length("mistral"), length("qwen2")) == (4096, 32768)
 
 
 def test_overrides_can_lengthen_the_context():

@@ -90,6 +90,27 @@ def test_the_largest_model_len_fits_and_one_token_more_does_not(folders, name, f
 
 
 @settings(max_examples=60)
+@given(st.sampled_from(NAMES), FLAGS, st.integers(0, 512), st.booleans())
+def test_the_same_holds_where_the_context_changes_the_profile_run(
+    folders, name, flags, spare, chunked
+):
+    flags = flags | {"gpu_memory_utilization": 0.9, "enable_chunked_prefill": chunked}
+    flags.pop("max_num_batched_tokens", None)
+    roomy = plan(folders[name], "64GiB", advice=False, **flags).memory
+    card = str(int((roomy.requested.bytes - roomy.kv_cache.bytes + spare * MiB) / 0.9))
+
+    def planned(**changes):
+        return plan(folders[name], card, advice=False, **flags | changes)
+
+    first = planned()
+    longest = first.cache.largest_model_len
+    assume("is free" not in str(first.problem))
+    assume(0 < longest < CONFIGS[name]["max_position_embeddings"])
+    assert planned(max_model_len=longest).fits
+    assert not planned(max_model_len=longest + 1).fits
+
+
+@settings(max_examples=60)
 @given(st.sampled_from(NAMES), FLAGS, st.integers(2048, 65536), st.integers(0, 4096))
 def test_more_memory_never_gives_fewer_blocks(folders, name, flags, size, extra):
     """Below 70 GiB: a larger card than that also gets larger batches by default."""

@@ -15,7 +15,8 @@ def sorting_sampler(device, logits):
     """vLLM 0.6 applies top-k and top-p by sorting every row of float32 logits."""
     count = logits.rows * logits.columns
     floats, indices, mask = 4 * count, 8 * count, count
-    with held(device, CUBLAS_WORKSPACE, logits.nbytes, floats, floats, indices):
+    device.allocate(CUBLAS_WORKSPACE)
+    with held(device, logits.nbytes, floats, floats, indices):
         # torch.sort numbers the elements, and its radix sort needs a second copy of the pairs.
         spike(device, indices, floats + indices)
         spike(device, mask, floats, floats, mask, floats)
@@ -23,8 +24,9 @@ def sorting_sampler(device, logits):
 
 @pytest.fixture
 def opt_125m(model, monkeypatch):
+    newer = _engines.choose_engine("vllm-0.33", "cuda")
+
     def plan_under(rule):
-        newer = _engines.choose_engine("vllm-0.33", "cuda")
         release = attrs.evolve(
             newer,
             name="vllm-0.6",
@@ -42,8 +44,8 @@ def opt_125m(model, monkeypatch):
 def test_opt_125m_peaks_and_gets_blocks_as_vllm_0_6_measured(opt_125m):
     found = opt_125m("additive")
     assert (found.settings["max_num_batched_tokens"], found.settings["max_num_seqs"]) == (2048, 256)
-    peak = found.memory.weights.bytes + found.memory.activations.bytes
-    assert peak / GiB == pytest.approx(0.7077, abs=0.005)
+    peak = found.memory.requested.bytes - found.memory.kv_cache.bytes
+    assert peak / GiB == pytest.approx(0.7077, abs=0.002)
     assert found.cache.block_size == 16
     assert found.cache.num_blocks == pytest.approx(15_095, abs=10)
 

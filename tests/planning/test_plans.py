@@ -110,6 +110,7 @@ def test_a_saved_profile_replaces_the_estimates_on_any_card(cli, saved):
 def test_a_profile_of_something_else_is_refused(cli, saved):
     flags = ("--device", "h200", "--profile", saved)
     assert "plan with --max-num-seqs 8" in cli("plan", QWEN3_8B, *flags).err
+    assert "--tensor-parallel-size 1" in cli("plan", QWEN3_8B, *flags, "-tp", 2).err
     assert "another model" in cli("plan", QWEN3_32B, *flags, "--max-num-seqs", 8).err
 
 

@@ -139,6 +139,12 @@ def test_headers_give_the_sizes_and_the_config_the_shares(checkpoint):
     assert [stage.parameter_bytes for stage in halves] == pytest.approx(expected, rel=0.01)
 
 
+def test_a_shard_without_its_index_is_not_taken_for_the_model(checkpoint):
+    for name in ("model.safetensors.index.json", "b.safetensors", "consolidated.safetensors"):
+        (checkpoint / name).unlink()
+    assert "lack some of its 2 layers" in plan(checkpoint, "h200").warnings[0]
+
+
 @pytest.mark.parametrize("damage", [b"", b"version https://git-lfs", None])
 def test_an_unfinished_download_falls_back_on_the_config_with_a_warning(checkpoint, damage):
     shard = checkpoint / "b.safetensors"

@@ -56,7 +56,7 @@ class Pool:
 
     @property
     def block_size(self) -> int:
-        return min(group.block_size for group in self.groups)
+        return min(group.block_size for group in self.groups if group.kind != "recurrent")
 
     def cost(self, layers: range) -> BlockCost:
         """A block's cost on the stage that holds ``layers``. Groups overlay one another."""

@@ -1,11 +1,16 @@
 """Taking one reading."""
 
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from kvbudget._capabilities import supports
 from kvbudget._records import Snapshot
 from kvbudget.protocols import Capability, Device
+
+_collecting = ContextVar("collecting", default=True)
 
 
 def snapshot(device: Device, *, settle: bool = True, own_usage: bool = True) -> Snapshot:
@@ -39,8 +44,19 @@ def snapshot(device: Device, *, settle: bool = True, own_usage: bool = True) -> 
     )
 
 
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    """Spare the readings a garbage collection, for a workload that releases memory only by call."""
+    token = _collecting.set(False)
+    try:
+        yield
+    finally:
+        _collecting.reset(token)
+
+
 def settle_device(device: Any) -> None:
-    gc.collect()  # Tensors in reference cycles, such as a loader's, still hold device memory.
+    if _collecting.get():
+        gc.collect()  # Tensors in reference cycles, such as a loader's, still hold device memory.
     if supports(device, Capability.SYNCHRONIZE):
         device.synchronize()
     if supports(device, Capability.EMPTY_CACHE):

@@ -52,11 +52,7 @@ def _run(arguments: Sequence[str]) -> int:
     parser = _Parser(prog=f"kvbudget {name}", description=_COMMANDS[name], allow_abbrev=False)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     command.add_arguments(parser)
-    if getattr(command, "ACCEPTS_UNKNOWN", False):
-        args, unknown = parser.parse_known_args(rest)
-        args.unknown = unknown
-    else:
-        args = parser.parse_args(rest)
+    args = getattr(command, "parse", _Parser.parse_args)(parser, rest)
     return int(command.run(args))
 
 

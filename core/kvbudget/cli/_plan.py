@@ -10,12 +10,12 @@ import attrs
 from kvbudget._errors import InputError
 from kvbudget._profile import Profile
 from kvbudget.cli._output import print_json, warn
-from kvbudget.cli._plan_flags import add_engine_flags, read_engine_flags
-from kvbudget.cli._plan_view import show_comparison, show_plan
+from kvbudget.cli._plan_flags import add_engine_flags, parse_serve_flags
+from kvbudget.cli._plan_view import comparison_lines, plan_lines
 from kvbudget.planning import plan
 from kvbudget.planning._engines import engine_names
 
-ACCEPTS_UNKNOWN = True
+parse = parse_serve_flags
 
 # A comma also separates a fake's options, as in fake:24GiB,context=512MiB.
 _NEXT_DEVICE = re.compile(r",(?![^,]*=)(?!\d{3}\b)")
@@ -24,8 +24,8 @@ _NEXT_DEVICE = re.compile(r",(?![^,]*=)(?!\d{3}\b)")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "kvbudget plan MODEL --device DEVICE [options] [vllm serve flags]"
     parser.epilog = "Exit status: 0 if it fits (on any of the devices), 1 if not, 2 if refused."
-    parser.add_argument("model", nargs="?", metavar="MODEL", help="a folder, config.json or Hub id")
-    parser.add_argument("--model", dest="named_model", help=argparse.SUPPRESS)
+    parser.description = f"{parser.description}. MODEL is a folder, a config.json or a Hub id."
+    parser.add_argument("--model", help=argparse.SUPPRESS)
     parser.add_argument(
         "--device",
         action="append",
@@ -35,7 +35,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--engine", help=f"{', '.join(engine_names())}; the default suits the card")
     parser.add_argument(
         "--compile-cache",
-        "--compile_cache",
         choices=["cold", "warm"],
         default="cold",
         help="cold, the default, plans the first start",
@@ -46,8 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings, words = read_engine_flags(args)
-    model = _model([word for word in (args.model, *words, args.named_model) if word is not None])
+    model = _model([*args.words, *filter(None, [args.model])])
     devices = [name for listed in args.device or () for name in _NEXT_DEVICE.split(listed)]
     saved = Profile.load(args.profile) if args.profile is not None else None
     with redirect_stdout(sys.stderr):  # Vendor libraries print as they load.
@@ -59,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
                 offline=args.offline,
                 compile_cache=args.compile_cache,
                 profile=saved,
-                **settings,
+                **args.settings,
             )
             for device in devices or [None]
         ]
@@ -69,9 +67,9 @@ def run(args: argparse.Namespace) -> int:
         results = [attrs.asdict(each) for each in plans]
         print_json(results[0] if len(plans) == 1 else {"plans": results})
     elif len(plans) == 1:
-        show_plan(model, plans[0])
+        print(*plan_lines(model, plans[0]), sep="\n")
     else:
-        show_comparison(model, plans)
+        print(*comparison_lines(model, plans), sep="\n")
     for each in plans:
         for warning in each.warnings:
             warn(warning if len(plans) == 1 else f"{each.device}: {warning}")
@@ -80,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _model(words: list[str]) -> str:
     if words[:2] == ["vllm", "serve"]:
-        del words[:2]
+        words = words[2:]
     if not words:
         raise InputError("name a model: a folder, a config.json or a Hub id")
     if len(words) > 1:

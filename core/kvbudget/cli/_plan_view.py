@@ -1,55 +1,54 @@
 """A plan in the terminal."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
 
 from kvbudget._units import GiB
-from kvbudget.cli._output import console, printable
+from kvbudget.cli._output import printable
 from kvbudget.planning import Figure, Plan
 
-if TYPE_CHECKING:
-    from rich.console import Console
-
+# Importing rich would take a quarter of the command's time, so these are ANSI codes.
+_BOLD, _DIM, _RED, _GREEN, _YELLOW = "1", "2", "31", "32", "33"
 _BAR_WIDTH = 72
-# Each part has its own mark as well as a colour, so that the bar reads without colour too.
+# A mark is drawn on its own colour, so the bar is solid with colour and still reads without.
 _PARTS = {
-    "context": ("context", ":", "bright_black"),
-    "weights": ("weights", "W", "blue"),
-    "activations": ("activations", "a", "magenta"),
-    "non_torch": ("non-torch", "n", "yellow"),
-    "graphs": ("graphs", "g", "cyan"),
-    "kv_cache": ("KV cache", "K", "green"),
-    "headroom": ("headroom", ".", "default"),
+    "context": ("context", ":", "90;100"),
+    "weights": ("weights", "W", "34;44"),
+    "activations": ("activations", "a", "35;45"),
+    "non_torch": ("non-torch", "n", "33;43"),
+    "graphs": ("graphs", "g", "36;46"),
+    "kv_cache": ("KV cache", "K", "32;42"),
+    "headroom": ("headroom", ".", _DIM),
 }
 
 
-def show_plan(model: str, plan: Plan) -> None:
-    out = console()
+def plan_lines(model: str, plan: Plan) -> Iterator[str]:
     cards = int(plan.settings["tensor_parallel_size"]) * len(plan.stages)
     device = f"{cards} x {plan.device}" if cards > 1 else plan.device
-    out.print(printable(f"{model} on {device}, {plan.engine}: "), end="", soft_wrap=True)
-    out.print(_verdict(plan), style=_verdict_style(plan))
-    out.print()
-    _show_memory(out, plan, "tightest card" if len(plan.stages) > 1 else "card")
-    out.print()
-    if plan.fits:
-        _show_cache(out, plan)
-    else:
-        _show_advice(out, plan)
-    out.print()
+    verdict, colour = _verdict(plan)
+    yield f"{printable(f'{model} on {device}, {plan.engine}')}: {_styled(verdict, colour)}"
+    yield ""
+    yield from _memory_lines(plan)
+    yield ""
+    yield from _cache_lines(plan) if plan.fits else _advice_lines(plan)
+    yield ""
     for note in plan.notes:
-        out.print(printable(note), style="dim", soft_wrap=True)
+        yield _styled(printable(note), _DIM)
 
 
-def show_comparison(model: str, plans: Sequence[Plan]) -> None:
-    out = console()
-    out.print(printable(f"{model}, at {plans[0].settings['max_model_len']:,} tokens"), "\n")
+def comparison_lines(model: str, plans: Sequence[Plan]) -> Iterator[str]:
+    lengths = {plan.settings["max_model_len"] for plan in plans}
+    length = f"{min(lengths):,} tokens" if len(lengths) == 1 else "each card's longest request"
+    yield printable(f"{model}, at {length}")
+    yield ""
     rows = [("device", "engine", "verdict", "KV GiB", "range", "KV tokens", "requests", "longest")]
     rows += [
         (
             printable(plan.device),
             plan.engine,
-            _verdict(plan),
+            _verdict(plan)[0],
             _gib(plan.memory.kv_cache.bytes),
             _range(plan.memory.kv_cache),
             f"{plan.cache.kv_tokens:,}",
@@ -59,22 +58,26 @@ def show_comparison(model: str, plans: Sequence[Plan]) -> None:
         for plan in plans
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row, style in zip(rows, ["bold", *map(_verdict_style, plans)], strict=True):
+    for row, style in zip(rows, [_BOLD, *(_verdict(plan)[1] for plan in plans)], strict=True):
         cells = zip(row, "<<<>>>>>", widths, strict=True)
-        line = "  ".join(f"{cell:{side}{width}}" for cell, side, width in cells)
-        out.print(line, style=style, soft_wrap=True)
+        yield _styled("  ".join(f"{cell:{side}{width}}" for cell, side, width in cells), style)
     for plan in plans:
         if not plan.fits:
-            out.print(f"\n{printable(plan.device)}:", style="bold")
-            _show_advice(out, plan)
+            yield ""
+            yield _styled(f"{printable(plan.device)}:", _BOLD)
+            yield from _advice_lines(plan)
 
 
-def _verdict(plan: Plan) -> str:
-    return "barely fits" if plan.marginal else "fits" if plan.fits else "does not fit"
+def _styled(text: str, style: str) -> str:
+    terminal = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+    coloured = (terminal or os.environ.get("FORCE_COLOR")) and not os.environ.get("NO_COLOR")
+    return f"\x1b[{style}m{text}\x1b[0m" if coloured and text else text
 
 
-def _verdict_style(plan: Plan) -> str:
-    return "yellow" if plan.marginal else "green" if plan.fits else "red"
+def _verdict(plan: Plan) -> tuple[str, str]:
+    if not plan.fits:
+        return "does not fit", _RED
+    return ("barely fits", _YELLOW) if plan.marginal else ("fits", _GREEN)
 
 
 def _gib(nbytes: int) -> str:
@@ -85,26 +88,24 @@ def _range(figure: Figure) -> str:
     return "" if figure.low == figure.high else f"{_gib(figure.low)} to {_gib(figure.high)}"
 
 
-def _show_memory(out: "Console", plan: Plan, whole: str) -> None:
-    from rich.text import Text
+def _memory_lines(plan: Plan) -> Iterator[str]:
+    figures: list[Figure] = [getattr(plan.memory, name) for name in _PARTS]
+    width = max(2 * len(_PARTS), min(_BAR_WIDTH, shutil.get_terminal_size().columns - 2))
+    cells = _cells([max(0, figure.bytes) for figure in figures], width)
+    bar = zip(_PARTS.values(), cells, strict=True)
+    yield f"[{''.join(_styled(mark * count, style) for (_, mark, style), count in bar)}]"
+    yield _styled(f"  {'':<13}{'GiB':>8}  {'basis':<9}  range", _BOLD)
+    for (label, mark, style), figure in zip(_PARTS.values(), figures, strict=True):
+        row = _row(label, figure, _range(figure))
+        yield f"{_styled(mark, style)} {_styled(row, _RED) if figure.bytes < 0 else row}"
+    whole = "tightest card" if len(plan.stages) > 1 else "whole card"
+    share = plan.settings["gpu_memory_utilization"]
+    claim = f"the engine may take {_gib(plan.memory.requested.bytes)} (utilization {share:g})"
+    yield f"  {_row(whole, plan.memory.total, claim)}"
 
-    figures: dict[str, Figure] = {name: getattr(plan.memory, name) for name in _PARTS}
-    width = min(_BAR_WIDTH, out.width - 2)
-    cells = _cells([max(0, figure.bytes) for figure in figures.values()], width)
-    # Where there is colour, a mark is drawn on its own colour, which makes the bar solid.
-    bar = [
-        (mark * count, f"{colour} on {colour}")
-        for (_, mark, colour), count in zip(_PARTS.values(), cells, strict=True)
-    ]
-    out.print(Text.assemble("[", *bar, "]"))
-    out.print(f"  {'':<13}{'GiB':>8}  {'basis':<9}  range", style="bold")
-    for (label, mark, colour), figure in zip(_PARTS.values(), figures.values(), strict=True):
-        row = f" {label:<13}{_gib(figure.bytes):>8}  {figure.basis:<9}  {_range(figure)}".rstrip()
-        style = "red" if figure.bytes < 0 else ""
-        out.print(Text.assemble((mark, f"{colour} on {colour}"), (row, style)), soft_wrap=True)
-    total, share = plan.memory.total, plan.settings["gpu_memory_utilization"]
-    claim = f"utilization {share:g} is {_gib(plan.memory.requested.bytes)}"
-    out.print(f"  {whole:<13}{_gib(total.bytes):>8}  {total.basis:<9}  {claim}", soft_wrap=True)
+
+def _row(label: str, figure: Figure, remark: str) -> str:
+    return f"{label:<13}{_gib(figure.bytes):>8}  {figure.basis:<9}  {remark}".rstrip()
 
 
 def _cells(sizes: list[int], width: int) -> list[int]:
@@ -114,7 +115,7 @@ def _cells(sizes: list[int], width: int) -> list[int]:
     return cells
 
 
-def _show_cache(out: "Console", plan: Plan) -> None:
+def _cache_lines(plan: Plan) -> Iterator[str]:
     cache, length = plan.cache, plan.settings["max_model_len"]
     rows = {
         "Blocks": f"{cache.num_blocks:,} of {cache.block_size:,} tokens; "
@@ -126,18 +127,17 @@ def _show_cache(out: "Console", plan: Plan) -> None:
         "Pin it with": " ".join(plan.pin_args),
     }
     for label, text in rows.items():
-        out.print(f"{label:<14}{text}", soft_wrap=True)
+        yield f"{_styled(f'{label:<14}', _BOLD)}{text}"
 
 
-def _show_advice(out: "Console", plan: Plan) -> None:
-    out.print(plan.problem, soft_wrap=True)
+def _advice_lines(plan: Plan) -> Iterator[str]:
+    yield from str(plan.problem).replace(". ", ".\n").splitlines()
     if not plan.advice:
-        out.print(
-            "No change of settings was found that fits; try a larger card or smaller weights."
-        )
+        yield "No change of settings was found that fits; try a larger card or smaller weights."
         return
-    out.print("Add one of these:")
+    yield "Add one of these:"
     for advice in plan.advice:
-        out.print(f"  {' '.join(advice.args)}", style="bold", soft_wrap=True)
-        caveat = " (within the estimates' error)" if advice.marginal else ""
-        out.print(f"      {advice.summary}{caveat}", soft_wrap=True)
+        yield f"  {_styled(' '.join(advice.args), _BOLD)}"
+        yield f"      {advice.summary}{' *' * advice.marginal}"
+    if any(advice.marginal for advice in plan.advice):
+        yield "* Only just: it may not start if the estimates err, so leave some slack."

@@ -43,6 +43,10 @@ def advise(planner: Planner, failed: Outcome) -> tuple[Advice, ...]:
     return tuple(adviser.describe(changes) for changes in options if changes)
 
 
+def longest_context(planner: Planner, outcome: Outcome) -> int:
+    return _Adviser(planner, outcome).longest({})
+
+
 def pin(outcome: Outcome) -> Changes:
     """The settings that give the same blocks without profiling."""
     plan, settings = outcome.plan, outcome.deployment.settings
@@ -103,17 +107,17 @@ def _levers(outcome: Outcome) -> Iterator[_Lever]:
 
 
 class _Adviser:
-    def __init__(self, planner: Planner, failed: Outcome) -> None:
+    def __init__(self, planner: Planner, original: Outcome) -> None:
         self._planner = planner
-        self._failed = failed
-        self._tried: dict[frozenset[tuple[str, Any]], Outcome | None] = {}
+        self._original = original
+        self._tried: dict[frozenset[tuple[str, Any]], Outcome | None] = {frozenset(): original}
 
     def attempt(self, changes: Changes) -> Outcome | None:
         """Plan again; None if the engine would refuse the settings."""
         key = frozenset(changes.items())
         if key not in self._tried:
             try:
-                settings = attrs.evolve(self._failed.deployment.settings, **changes)
+                settings = attrs.evolve(self._original.deployment.settings, **changes)
                 self._tried[key] = self._planner.solve(settings)
             except (InputError, UnsupportedError):
                 self._tried[key] = None
@@ -133,16 +137,31 @@ class _Adviser:
         index = bisect.bisect_left(lever.values, True, hi=len(lever.values) - 1, key=fits)
         return base | {lever.name: lever.values[index]}
 
-    def shorten(self, base: Changes) -> Changes | None:
-        """A shorter context may also shrink the batch, so the cache's own limit is only a start."""
+    def longest(self, base: Changes) -> int:
+        """The longest context for which the cache holds a request; 0 if there is none.
+
+        The context can change the profile run, and with it the cache, so each is planned afresh.
+        """
         start = self.attempt(base)
         if start is None:
-            return None
-        length, longest = start.deployment.length, start.plan.cache.largest_model_len
-        if 0 < longest < length and not self.fits(base | {"max_model_len": longest + 1}):
-            return self.smallest(base, _Lever("max_model_len", [longest]))
-        step = start.plan.cache.block_size
-        return self.smallest(base, _Lever("max_model_len", range(length - 1, step - 1, -1)))
+            return 0
+        guess, limit = start.plan.cache.largest_model_len, start.deployment.longest_length
+        if start.plan.memory.kv_cache.basis == "given" or guess == limit == start.deployment.length:
+            return guess
+
+        def too_long(length: int) -> bool:
+            outcome = self.attempt(base | {"max_model_len": length})
+            return outcome is None or outcome.plan.cache.largest_model_len < length
+
+        if not (guess and too_long(guess)) and (guess == limit or too_long(guess + 1)):
+            return guess
+        return bisect.bisect_left(range(1, limit + 1), True, key=too_long)
+
+    def shorten(self, base: Changes) -> Changes | None:
+        length = self.longest(base)
+        changes = base | {"max_model_len": length}
+        useful = self._original.plan.cache.block_size <= length < self._original.deployment.length
+        return changes if useful and self.fits(changes) else None
 
     def combine(self, base: Changes, levers: list[_Lever], *, shorten: bool) -> Changes | None:
         """Pull every lever fully, then ease off each one as far as the others allow."""
@@ -169,7 +188,7 @@ class _Adviser:
 
     def spread(self, base: Changes) -> list[Changes]:
         """The fewest cards by tensor parallelism, and by pipeline stages if that needs fewer."""
-        deployment, plan = self._failed.deployment, self._failed.plan
+        deployment, plan = self._original.deployment, self._original.plan
         ranks, stages = deployment.split.ranks, len(deployment.stages)
         parameters = ranks * sum(stage.parameter_bytes for stage in plan.stages)
         fewest = max(ranks * stages + 1, parameters / plan.memory.total.bytes / 2)

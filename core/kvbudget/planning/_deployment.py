@@ -50,6 +50,10 @@ class Deployment:
     extensible: bool
     utilization: float
 
+    @property
+    def longest_length(self) -> int:
+        return max(self.length, self.model.longest_length)
+
     def sections(self, layers: range) -> list[Section]:
         """The parts of the checkpoint that the stage with these layers loads."""
         model, engine = self.model, self.request.engine
@@ -105,7 +109,7 @@ def deploy(request: Request, settings: Settings) -> Deployment:
     """Raises ``InputError`` for settings that the engine itself would refuse."""
     files, engine = request.files, request.engine
     model = read_model(
-        files.config, text_only=settings.text_only, windows=not settings.disable_sliding_window
+        files.config, accepts=settings.accepts, windows=not settings.disable_sliding_window
     )
     _check_parallelism(model, settings)
     dtype = _dtype(model, settings.dtype, request.card)
@@ -120,6 +124,7 @@ def deploy(request: Request, settings: Settings) -> Deployment:
     length = _length(model, settings.max_model_len)
     batch_tokens, sequences = _batch(request, settings, model, length)
     extensible = _extensible(engine, settings)
+    whole = files.checkpoint and files.checkpoint.holds_layers(len(model.layers))
     return Deployment(
         request=request,
         settings=settings,
@@ -127,7 +132,7 @@ def deploy(request: Request, settings: Settings) -> Deployment:
         weights=Weights(
             model=model,
             quantization=quantization,
-            checkpoint=None if quantization is ONLINE_FP8 else files.checkpoint,
+            checkpoint=files.checkpoint if whole and quantization is not ONLINE_FP8 else None,
             element_bytes=_DTYPE_BYTES[dtype],
         ),
         split=_split(model, settings, quantization, dtype, cache_dtype),

@@ -102,8 +102,8 @@ _VLLM_0_35 = Engine(
     block_size=64,
     extensible=True,
     checkpoints_delta_nets=lambda card: True,
-    spare_embeddings=_families("cohere cohere2 gemma2 gpt2"),
-    spare_heads=_families("falcon gemma4_text granitemoe mixtral opt phimoe"),
+    spare_embeddings=_families("cohere cohere2 gemma2"),
+    spare_heads=_families("chatglm falcon gemma4_text gpt2 granitemoe mixtral opt phimoe"),
 )
 _VLLM_0_33 = Engine(
     name="vllm-0.33",
@@ -111,8 +111,9 @@ _VLLM_0_33 = Engine(
     block_size=16,
     checkpoints_delta_nets=_has_flashinfer_prefill,
     spare_embeddings=_VLLM_0_35.spare_embeddings
-    | _families("gemma gemma3_text granitemoehybrid qwen3_5_moe_text qwen3_5_text"),
-    spare_heads=_VLLM_0_35.spare_heads | _families("gpt_oss nemotron_h olmoe qwen2_moe qwen3_moe qwen3_next"),
+    | _families("granitemoehybrid qwen3_5_moe_text qwen3_5_text"),
+    spare_heads=_VLLM_0_35.spare_heads
+    | _families("gemma gemma3_text gpt_oss nemotron_h olmoe qwen2_moe qwen3_moe qwen3_next"),
 )
 
 # The first entry for a platform is its default, and the first with a name serves other platforms.

@@ -36,24 +36,34 @@ def read_files(model: str, revision: str | None, overrides: Mapping[str, Any]) -
     path = Path(model).expanduser()
     try:
         if model and path.exists():
-            config = path / "config.json" if path.is_dir() else path
-            # Weights that lie beside a config of another name need not be that model's.
-            beside = config.parent if config.name == "config.json" else None
-            return _assemble(
-                _overridden(_read_json(config), overrides),
-                lambda name: beside / name if beside and (beside / name).exists() else None,
-                lambda: _local_tensors(beside) if beside else iter(()),
-            )
+            return _read_local(path / "config.json" if path.is_dir() else path, overrides)
         if not _HUB_ID.fullmatch(model) or path.suffix == ".json" or _in_folder(path):
             raise InputError(f"{model!r} does not exist; give a folder, a config.json or a Hub id")
+        return _read_hub(model, revision, overrides)
     except OSError as error:
         raise InputError(f"cannot read {error.filename or model}: {error.strerror}") from None
 
+
+def _read_local(config: Path, overrides: Mapping[str, Any]) -> ModelFiles:
+    # Weights that lie beside a config of another name need not be that model's.
+    beside = config.parent if config.name == "config.json" else None
+    return _assemble(
+        _overridden(_read_json(config), overrides),
+        lambda name: beside / name if beside and (beside / name).exists() else None,
+        lambda: _local_tensors(beside) if beside else iter(()),
+    )
+
+
+def _read_hub(name: str, revision: str | None, overrides: Mapping[str, Any]) -> ModelFiles:
     from kvbudget.planning._hub import Repository
 
-    repository = Repository(model, revision)
-    config_fields = _overridden(_read_json(repository.config()), overrides)
-    return _assemble(config_fields, repository.optional_file, repository.tensors)
+    repository = Repository(name, revision)
+    if cached := repository.offline_config():
+        files = _read_local(cached, overrides)
+        stale = "The Hub did not serve this model, so its cached files were read."
+        return attrs.evolve(files, warnings=(stale, *files.warnings))
+    config = _overridden(_read_json(repository.config()), overrides)
+    return _assemble(config, repository.optional_file, repository.tensors)
 
 
 def _in_folder(path: Path) -> bool:
@@ -98,8 +108,8 @@ def _assemble(
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        text = file.read(_LARGEST_JSON + 1)
+    with path.open("rb") as file:  # A pipe has no size.
+        text = file.read(min(path.stat().st_size or _LARGEST_JSON, _LARGEST_JSON) + 1)
     if len(text) > _LARGEST_JSON:
         raise InputError(
             f"{path} is over the limit of {format_size(_LARGEST_JSON)} for a config; "

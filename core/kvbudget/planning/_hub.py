@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from huggingface_hub import errors, get_safetensors_metadata, hf_hub_download
+import huggingface_hub as hub
+from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from kvbudget._errors import InputError
@@ -15,22 +16,47 @@ class Repository:
         self._name = name
         self._revision = revision
 
+    def offline_config(self) -> Path | None:
+        """The cached config if the Hub will not serve the model; None if it will.
+
+        A download retries for half a minute without a network, hence this one request first.
+        """
+        try:
+            url = hub.hf_hub_url(self._name, "config.json", revision=self._revision)
+            hub.get_hf_file_metadata(url)
+        except errors.HFValidationError as error:
+            raise self._refusal(error) from None
+        except Exception as error:  # The Hub's client lets its HTTP library's errors through.
+            cached = hub.try_to_load_from_cache(self._name, "config.json", revision=self._revision)
+            if isinstance(cached, str):
+                return Path(cached)
+            raise self._refusal(error) from None
+        return None
+
+    def _refusal(self, error: Exception) -> InputError:
+        match error:
+            case errors.GatedRepoError():
+                cause = "is gated; accept its licence on huggingface.co and set HF_TOKEN"
+            case errors.RevisionNotFoundError():
+                cause = f"has no revision {self._revision!r}; check --revision"
+            case errors.RepositoryNotFoundError() | errors.HFValidationError():
+                cause = "is neither a folder nor a model on the Hub; check it, or set HF_TOKEN"
+            case errors.RemoteEntryNotFoundError():
+                cause = "has no config.json; name a model in the transformers format"
+            case errors.HfHubHTTPError():
+                cause = (
+                    f"is not a folder, and the Hub answered {error.response.status_code}; "
+                    "check the id and HF_TOKEN, or give a local folder or config.json"
+                )
+            case _:
+                cause = "is not a folder, and the Hub cannot be reached; give a local folder"
+        return InputError(f"{self._name!r} {cause}")
+
     def config(self) -> Path:
         try:
             return self._download("config.json")
-        except errors.GatedRepoError:
-            cause = "is gated; accept its licence on huggingface.co and set HF_TOKEN"
-        except errors.RevisionNotFoundError:
-            cause = f"has no revision {self._revision!r}; check --revision"
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            cause = "is neither a folder nor a model on the Hub; check it, or set HF_TOKEN"
-        except errors.RemoteEntryNotFoundError:
-            cause = "has no config.json; name a model in the transformers format"
-        except Exception as error:  # The Hub's client lets its HTTP library's errors through.
-            answer = getattr(error.__cause__ or error, "response", None)
-            failure = f"answered {answer.status_code}" if answer else "cannot be reached"
-            cause = f"is not a folder, and the Hub {failure}; give a local folder or config.json"
-        raise InputError(f"{self._name!r} {cause}")
+        except Exception as error:
+            raise self._refusal(error) from None
 
     def optional_file(self, filename: str) -> Path | None:
         try:
@@ -44,7 +70,7 @@ class Repository:
         """Raises ``OSError`` if the headers cannot be read."""
         try:
             with disable_progress_bars():
-                metadata = get_safetensors_metadata(self._name, revision=self._revision)
+                metadata = hub.get_safetensors_metadata(self._name, revision=self._revision)
         except errors.NotASafetensorsRepoError:
             return
         except Exception as error:
@@ -56,4 +82,4 @@ class Repository:
 
     def _download(self, filename: str) -> Path:
         with disable_progress_bars():
-            return Path(hf_hub_download(self._name, filename, revision=self._revision))
+            return Path(hub.hf_hub_download(self._name, filename, revision=self._revision))

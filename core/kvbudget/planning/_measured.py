@@ -14,6 +14,8 @@ from kvbudget.planning._startup import ROOM_BYTES, Startup
 def measured_startup(deployment: Deployment, saved: Profile) -> Startup:
     """Raises ``InputError`` if the profile's labels say that it measured something else."""
     labels = saved.labels
+    if "model" in labels:  # Unless it says otherwise, a model was measured whole.
+        labels = {"tensor_parallel_size": "1", "pipeline_parallel_size": "1"} | labels
     if labels.get("model") not in (None, config_fingerprint(deployment.request.files.config)):
         raise InputError("the profile was measured on another model; profile this one")
     planned = {

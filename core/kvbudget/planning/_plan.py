@@ -8,7 +8,7 @@ import attrs
 from kvbudget._errors import InputError
 from kvbudget._profile import Profile
 from kvbudget.planning import _remarks
-from kvbudget.planning._advice import advise, pin
+from kvbudget.planning._advice import advise, longest_context, pin
 from kvbudget.planning._cards import read_card
 from kvbudget.planning._deployment import Request
 from kvbudget.planning._engines import choose_engine
@@ -56,6 +56,7 @@ def plan(
     outcome = planner.solve(chosen)
     result = attrs.evolve(
         outcome.plan,
+        cache=attrs.evolve(outcome.plan.cache, largest_model_len=longest_context(planner, outcome)),
         notes=tuple(_remarks.notes(outcome)),
         warnings=tuple(_remarks.warnings(outcome)),
     )
@@ -64,7 +65,7 @@ def plan(
     if not advice:
         return result
     found = advise(planner, outcome)
-    if any(each.args[:1] == ("--max-model-len",) and len(each.args) == 2 for each in found):
+    if any(each.args[:-1] == ("--max-model-len",) for each in found):
         return attrs.evolve(result, advice=found)
     return attrs.evolve(
         result, advice=found, problem=f"{result.problem} No context length alone can help."

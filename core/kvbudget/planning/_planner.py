@@ -138,14 +138,13 @@ def _judge(deployment: Deployment, pool: Pool, ranks: list[Rank]) -> Outcome:
 
 def _cache(deployment: Deployment, pool: Pool, blocks: int, length: int, block_bytes: int) -> Cache:
     concurrency = pool.concurrency(blocks, length)
-    limit = max(deployment.length, deployment.model.longest_length)
     return Cache(
         block_size=pool.block_size,
         num_blocks=blocks,
         kv_tokens=math.floor(concurrency * length),
         max_concurrency=round(concurrency, 4),
         resident_requests=pool.resident_requests(blocks, length),
-        largest_model_len=pool.longest_request(blocks, limit),
+        largest_model_len=pool.longest_request(blocks, deployment.longest_length),
         blocks_per_request=pool.blocks_per_request(length),
         block_bytes=block_bytes,
         state_bytes=block_bytes * sum(group.state_blocks for group in pool.groups),

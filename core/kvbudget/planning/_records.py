@@ -43,8 +43,8 @@ class Cache:
     """The block pool. The first four fields are as the engine would print them.
 
     ``resident_requests`` counts the full-length requests that the pool really holds, and
-    ``largest_model_len`` is the longest request that it can serve. ``state_bytes`` is what each
-    request takes for recurrent state, however short it is.
+    ``largest_model_len`` is the longest context with which it would hold one. ``state_bytes`` is
+    what each request takes for recurrent state, however short it is.
     """
 
     block_size: int

@@ -46,12 +46,35 @@ def notes(outcome: Outcome) -> Iterator[str]:
         yield "Some latent-attention kernels pick a larger block; --block-size settles it."
     if settings.data_parallel_size > 1:
         yield f"The figures are for each of the {settings.data_parallel_size} replicas."
+    if plan.fits and request.card.basis != "measured":
+        yield from _instances(outcome)
+
+
+def _instances(outcome: Outcome) -> Iterator[str]:
+    """Each instance pays for a context, which its utilization does not cover."""
+    memory = outcome.plan.memory
+    footprint = memory.total.bytes - memory.headroom.bytes
+    count = memory.total.bytes // footprint
+    # Beside a fixed cache, the utilization only sets how much must be free at the start.
+    percent = 100 * (footprint - memory.context.bytes) // memory.total.bytes
+    if count > 1 and percent:
+        fixed = memory.kv_cache.basis == "given"
+        yield (
+            f"An instance takes {format_size(footprint)} in all, so {count} fit on a card if "
+            f"started in turn{f' with --gpu-memory-utilization {percent / 100:g}' * fixed}."
+        )
 
 
 def warnings(outcome: Outcome) -> Iterator[str]:
     plan, request = outcome.plan, outcome.deployment.request
     card, engine = request.card, request.engine
     yield from request.files.warnings
+    checkpoint, layer_count = request.files.checkpoint, len(outcome.deployment.model.layers)
+    if checkpoint and not checkpoint.holds_layers(layer_count):
+        yield (
+            "Weights are counted from the config: the safetensors files lack some of its "
+            f"{layer_count} layers."
+        )
     if card.info.platform != engine.platform and card.used_bytes is not None:
         yield f"These are {engine.name}'s rules for {engine.platform}, not this card's."
     if card.info.unified_memory:

@@ -76,7 +76,7 @@ def _choice(*choices: str, **synonyms: str) -> Reader:
     return read
 
 
-def _object(value: Any) -> dict[str, Any]:
+def read_object(value: Any) -> dict[str, Any]:
     try:
         fields = json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -123,7 +123,7 @@ class Settings:
     enforce_eager: bool = _setting(read_switch, "no compilation and no graphs", False)
     max_cudagraph_capture_size: int | None = _setting(_count(1 << 16), "tokens in a graph")
     compilation_config: Mapping[str, Any] | None = _setting(
-        _object, "JSON; its graph fields are read"
+        read_object, "its fields on graphs are read"
     )
     enable_prefix_caching: bool = _setting(read_switch, "on by default", True)
     enable_chunked_prefill: bool = _setting(read_switch, "on by default", True)
@@ -148,18 +148,16 @@ class Settings:
     )
     language_model_only: bool = _setting(read_switch, "leave out the vision tower", False)
     limit_mm_per_prompt: Mapping[str, Any] | None = _setting(
-        _object, "JSON; all zero means text only"
+        read_object, "all zero means text only"
     )
     skip_mm_profiling: bool = _setting(read_switch, "profile without the vision tower", False)
-    hf_overrides: Mapping[str, Any] | None = _setting(
-        _object, "JSON fields to change in the config"
-    )
+    hf_overrides: Mapping[str, Any] | None = _setting(read_object, "fields to change in the config")
     revision: str | None = _setting(str, "a branch, tag or commit on the Hub")
 
-    @property
-    def text_only(self) -> bool:
-        limits = self.limit_mm_per_prompt or {}
-        return self.language_model_only or limits.get("image") == limits.get("video") == 0
+    def accepts(self, modality: str) -> bool:
+        limit = (self.limit_mm_per_prompt or {}).get(modality)
+        count = limit.get("count") if isinstance(limit, dict) else limit
+        return not self.language_model_only and count != 0
 
 
 def read_settings(given: Mapping[str, Any]) -> Settings:

@@ -7,7 +7,7 @@ import attrs
 from kvbudget._errors import DeviceOutOfMemoryError, InputError
 from kvbudget._measuring.peaks import watch_peaks
 from kvbudget._measuring.profiling import profile
-from kvbudget._measuring.readings import snapshot
+from kvbudget._measuring.readings import snapshot, without_collecting
 from kvbudget._profile import Profile
 from kvbudget._registry.devices import open_device
 from kvbudget._units import format_size
@@ -39,7 +39,8 @@ class Startup:
 def play_startup(deployment: Deployment, layers: range) -> Startup:
     """Load the stage that holds ``layers``, and run the engine's dummy batches on it."""
     try:
-        return _Rank(deployment, layers).start()
+        with without_collecting():
+            return _Rank(deployment, layers).start()
     except DeviceOutOfMemoryError:
         raise InputError(
             f"this model and batch need over {format_size(ROOM_BYTES)} a card; "
@@ -66,7 +67,7 @@ class _Rank:
 
     def start(self) -> Startup:
         deployment, device = self._deployment, self._device
-        baseline = snapshot(device, settle=False)
+        baseline = snapshot(device)
         sections = deployment.sections(self._layers)
         tensors = list(deployment.weights.on_rank(sections, deployment.split))
         for nbytes in filter(None, [*tensors, self._model.rotary_elements * self._element_bytes]):

@@ -12,6 +12,7 @@ Section = int | str
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _TOWER = re.compile(r"visual|vision|audio|multi_modal_projector|mm_projector")
 _LAYER = re.compile(r"(?:^|\.)(?:layers|h)\.(\d+)\.")
+_HEAD = re.compile(r"lm_head|embed_out|output_layer|^output\.")
 # Draft heads are loaded only for speculative decoding; masks and frequencies are recomputed.
 _UNLOADED = re.compile(r"(^|\.)mtp|\.(attn|attention)\.(masked_)?bias$|rotary_emb\.|\.g_idx$")
 _SCALE = re.compile(r"scale|A_log")
@@ -39,6 +40,9 @@ class Checkpoint:
             else:
                 self._saved_bytes[section] += tensor.nbytes
 
+    def holds_layers(self, count: int) -> bool:
+        return all(self.nbytes(layer, 1) for layer in range(count))
+
     def nbytes(self, section: Section, element_bytes: int) -> int:
         """What a section takes once loaded; 0 if the checkpoint lacks it."""
         return self._cast_elements[section] * element_bytes + self._saved_bytes[section]
@@ -49,4 +53,4 @@ def _section(name: str) -> Section:
         return "tower"
     if found := _LAYER.search(name):
         return int(found[1])
-    return "head" if "lm_head" in name or "embed_out" in name else "embedding"
+    return "head" if _HEAD.search(name) else "embedding"

@@ -4,51 +4,14 @@ Defaults are those of the family's configuration class in transformers, for the 
 published configs leave out.
 """
 
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
 
-from kvbudget.planning._models import irregular
-from kvbudget.planning._models.config import Config
-from kvbudget.planning._models.parts import Layer
-from kvbudget.planning._models.transformer import Mixture, Transformer, all_but_every, always
-
-ALIASES = {
-    "hidden_size": ("n_embd", "n_embed"),
-    "num_hidden_layers": ("n_layer",),
-    "num_attention_heads": ("n_head",),
-    "intermediate_size": ("n_inner", "ffn_dim"),
-    "max_position_embeddings": ("n_positions",),
-    "num_experts": ("num_local_experts", "n_routed_experts"),
-    "num_experts_per_tok": ("top_k_experts", "experts_per_token"),
-    "moe_intermediate_size": ("expert_intermediate_size",),
-    "mamba_num_heads": ("mamba_n_heads",),
-    "mamba_n_groups": ("n_groups",),
-    "mamba_d_state": ("ssm_state_size",),
-    "mamba_d_conv": ("conv_kernel",),
-    "head_dim": ("attention_head_dim",),
-    "dtype": ("torch_dtype",),
-}
-
-
-@attrs.frozen(kw_only=True)
-class Family:
-    """``architecture`` is how the family's class names begin.
-
-    ``position_offset`` is set for learned positions: the rows that the table has beyond the
-    context. ``state_dtype_field`` names the field from which vLLM takes a recurrent state's dtype.
-    """
-
-    architecture: str
-    layers: Callable[[Config], list[Layer]]
-    defaults: Mapping[str, Any]
-    final_norm_vectors: int = 1
-    position_offset: int | None = None
-    head_bias: bool = False
-    refuses_float16: bool = False
-    ignores_cache_dtype: bool = False
-    state_dtype_field: str | None = None
+from kvbudget.planning._models import irregular, patterns
+from kvbudget.planning._models.family import Family
+from kvbudget.planning._models.patterns import all_but_every
+from kvbudget.planning._models.transformer import Mixture, Transformer
 
 
 def _defaults(
@@ -68,52 +31,12 @@ def _defaults(
     }
 
 
-def _even(config: Config, index: int) -> bool:
-    return index % 2 == 0
-
-
-def _past_window_layers(config: Config, index: int) -> bool:
-    return index >= config.size("max_window_layers", 28, least=0)
-
-
-def _even_window_layers(config: Config, index: int) -> bool:
-    return _even(config, index) and not _past_window_layers(config, index)
-
-
-def _with_rope(config: Config, index: int) -> bool:
-    listed = config.per_layer("no_rope_layers", config.size("num_hidden_layers"))
-    usual = all_but_every("no_rope_layer_interval", 4)
-    return bool(listed[index]) if listed else usual(config, index)
-
-
-def _without_rope(config: Config, index: int) -> bool:
-    return not _with_rope(config, index)
-
-
-def _qwen_routed(config: Config, index: int) -> bool:
-    step = config.size("decoder_sparse_step", 1)
-    return (index + 1) % step == 0 and index not in config.items("mlp_only_layers")
-
-
-def _deepseek_routed(config: Config, index: int) -> bool:
-    return (
-        config.optional_size("num_experts") is not None
-        and index >= config.size("first_k_dense_replace", 0, least=0)
-        and index % config.size("moe_layer_freq", 1) == 0
-    )
-
-
-def _llama4_routed(config: Config, index: int) -> bool:
-    step = config.size("interleave_moe_layer_step", 1, least=0)
-    return config.get("num_experts") != 0 and step > 0 and (index + 1) % step == 0
-
-
-_LLAMA = Transformer(local_layers=always)
+_LLAMA = Transformer(local_layers=patterns.always)
 _BIASED = Transformer(
     input_bias=True, output_bias=True, mlp_bias=True, gated_mlp=False, norm_vectors=4
 )
 _QWEN2 = Transformer(
-    local_layers=_past_window_layers,
+    local_layers=patterns.past_window_layers,
     window_switch="use_sliding_window",
     input_bias=True,
     output_bias=False,
@@ -122,7 +45,7 @@ _QWEN3 = attrs.evolve(
     _QWEN2, input_bias="attention_bias", output_bias="attention_bias", qk_norm="shared"
 )
 _QWEN_EXPERTS = Mixture(
-    layers=_qwen_routed, shared_width="shared_expert_intermediate_size", shared_gate=True
+    layers=patterns.qwen_routed, shared_width="shared_expert_intermediate_size", shared_gate=True
 )
 _QWEN_HYBRID = Transformer(
     local="recurrent",
@@ -138,7 +61,7 @@ _QWEN3_5 = Family(
     state_dtype_field="mamba_ssm_dtype",
 )
 _DEEPSEEK_EXPERTS = Mixture(
-    layers=_deepseek_routed,
+    layers=patterns.deepseek_routed,
     shared_name="shared_experts",
     shared_width="moe_intermediate_size",
     shared_count="n_shared_experts",
@@ -147,6 +70,7 @@ _GLM_EXPERTS = attrs.evolve(_DEEPSEEK_EXPERTS, float32_router=True)
 _DEEPSEEK = Transformer(latent=True, mixture=_DEEPSEEK_EXPERTS)
 _DEEPSEEK_V3 = Family(
     architecture="DeepseekV3",
+    ties=False,
     layers=_DEEPSEEK,
     defaults=_defaults(4096, q_lora_rank=1536, first_k_dense_replace=3, n_shared_experts=1),
 )
@@ -157,7 +81,12 @@ _COHERE = Transformer(norm_vectors=1, qk_norm="per_head", qk_norm_switch="use_qk
 _OLMO2 = Transformer(qk_norm="per_head")
 
 FAMILIES: dict[str, Family] = {
-    "cohere": Family(architecture="Cohere", layers=_COHERE, defaults=_defaults(8192, tied=True)),
+    "chatglm": Family(
+        architecture="ChatGLM",
+        layers=irregular.chatglm,
+        defaults=_defaults(2048),
+    ),
+    "cohere": Family(architecture="Cohere", ties=True, layers=_COHERE, defaults=_defaults(8192)),
     "cohere2": Family(
         architecture="Cohere2",
         # Cohere's window leaves out the token itself, and vLLM's includes it.
@@ -168,6 +97,7 @@ FAMILIES: dict[str, Family] = {
     ),
     "deepseek_v2": Family(
         architecture="DeepseekV2",
+        ties=False,
         layers=_DEEPSEEK,
         defaults=_defaults(2048, q_lora_rank=1536, n_shared_experts=2),
     ),
@@ -186,7 +116,8 @@ FAMILIES: dict[str, Family] = {
     ),
     "gemma2": Family(
         architecture="Gemma2",
-        layers=Transformer(local_layers=_even, norm_vectors=4),
+        ties=True,
+        layers=Transformer(local_layers=patterns.even, norm_vectors=4),
         defaults=_GEMMA,
         refuses_float16=True,
     ),
@@ -217,6 +148,7 @@ FAMILIES: dict[str, Family] = {
     ),
     "glm4_moe": Family(
         architecture="Glm4Moe",
+        ties=False,
         layers=Transformer(
             output_bias=False,
             qk_norm="shared",
@@ -227,6 +159,7 @@ FAMILIES: dict[str, Family] = {
     ),
     "glm4_moe_lite": Family(
         architecture="Glm4MoeLite",
+        ties=False,
         layers=Transformer(latent=True, mixture=_GLM_EXPERTS),
         defaults=_defaults(202752, q_lora_rank=768, first_k_dense_replace=1, n_shared_experts=1),
     ),
@@ -245,8 +178,9 @@ FAMILIES: dict[str, Family] = {
     ),
     "gpt_oss": Family(
         architecture="GptOss",
+        ties=False,
         layers=Transformer(
-            local_layers=_even, mixture=Mixture(width="intermediate_size", bias=True)
+            local_layers=patterns.even, mixture=Mixture(width="intermediate_size", bias=True)
         ),
         defaults=_defaults(131072, kv_heads=8, window=128, head_dim=64, attention_bias=True),
     ),
@@ -269,11 +203,11 @@ FAMILIES: dict[str, Family] = {
         architecture="Llama4",
         layers=Transformer(
             local="chunked",
-            local_layers=_with_rope,
+            local_layers=patterns.with_rope,
             mlp_name="feed_forward",
             mlp_width="intermediate_size_mlp",
             mixture=Mixture(
-                layers=_llama4_routed,
+                layers=patterns.llama4_routed,
                 name="feed_forward",
                 width="intermediate_size",
                 shared_width="intermediate_size",
@@ -283,10 +217,11 @@ FAMILIES: dict[str, Family] = {
     ),
     "mimo": Family(architecture="MiMo", layers=_QWEN2, defaults=_defaults(32768, kv_heads=32)),
     "mimo_v2_flash": Family(
-        architecture="MiMoV2Flash", layers=irregular.mimo_v2, defaults=_defaults(32768)
+        architecture="MiMoV2Flash", ties=False, layers=irregular.mimo_v2, defaults=_defaults(32768)
     ),
     "minimax_m2": Family(
         architecture="MiniMaxM2",
+        ties=False,
         layers=Transformer(
             qk_norm="per_head", mixture=attrs.evolve(_MIXTRAL_EXPERTS, float32_router=True)
         ),
@@ -307,6 +242,7 @@ FAMILIES: dict[str, Family] = {
     ),
     "nemotron_h": Family(
         architecture="NemotronH",
+        ties=False,
         layers=irregular.nemotron_h,
         defaults=_defaults(
             4096,
@@ -353,6 +289,7 @@ FAMILIES: dict[str, Family] = {
     "phi3": Family(architecture="Phi3", layers=Transformer(), defaults=_defaults(4096)),
     "phimoe": Family(
         architecture="PhiMoE",
+        ties=False,
         layers=Transformer(norm_vectors=4, mixture=_MIXTRAL_EXPERTS),
         defaults=_defaults(131072, kv_heads=8),
         final_norm_vectors=2,
@@ -363,7 +300,9 @@ FAMILIES: dict[str, Family] = {
     ),
     "qwen2_moe": Family(
         architecture="Qwen2Moe",
-        layers=attrs.evolve(_QWEN2, local_layers=_even_window_layers, mixture=_QWEN_EXPERTS),
+        layers=attrs.evolve(
+            _QWEN2, local_layers=patterns.even_window_layers, mixture=_QWEN_EXPERTS
+        ),
         defaults=_defaults(32768, kv_heads=16, window=4096, shared_expert_intermediate_size=5632),
     ),
     "qwen3": Family(
@@ -385,6 +324,7 @@ FAMILIES: dict[str, Family] = {
     ),
     "qwen3_next": Family(
         architecture="Qwen3Next",
+        ties=False,
         layers=attrs.evolve(_QWEN_HYBRID, mixture=_QWEN_EXPERTS),
         defaults=_QWEN_HYBRID_DEFAULTS,
     ),
@@ -395,7 +335,7 @@ FAMILIES: dict[str, Family] = {
     ),
     "smollm3": Family(
         architecture="SmolLM3",
-        layers=Transformer(local_layers=_without_rope, window_switch="use_sliding_window"),
+        layers=Transformer(local_layers=patterns.without_rope, window_switch="use_sliding_window"),
         defaults=_defaults(32768, kv_heads=4, tied=True),
     ),
     "starcoder2": Family(

@@ -8,10 +8,29 @@ from kvbudget._errors import InputError, UnsupportedError
 from kvbudget._layout.groups import Kind
 from kvbudget.planning._models.config import Config
 from kvbudget.planning._models.parts import Attention, Layer, Mamba2, Mlp, Part, Unsplit
-from kvbudget.planning._models.transformer import Mixture, Transformer, all_but_every
+from kvbudget.planning._models.patterns import all_but_every
+from kvbudget.planning._models.transformer import Mixture, Transformer
 
 _NEMOTRON_SYMBOLS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
 _NEWER_LAYER_NAMES = {"linear_attention": "mamba", "full_attention": "attention"}
+
+
+def chatglm(config: Config) -> list[Layer]:
+    if config.get("quantization_bit"):
+        raise UnsupportedError("ChatGLM's own quantization ('quantization_bit') is not modelled")
+    shape = Transformer(
+        attention_name="self_attention",
+        input_bias="add_qkv_bias",
+        output_bias="add_bias_linear",
+        mlp_bias="add_bias_linear",
+        mlp_width="ffn_hidden_size",
+    )
+    attention = shape.attention(config, "sliding")
+    if config.flag("multi_query_attention"):
+        attention = attrs.evolve(attention, kv_heads=config.size("multi_query_group_num", 1))
+    norms = Unsplit(elements=2 * config.size("hidden_size"))
+    layer = attention, *shape.feed_forward(config, routed=False), norms
+    return [layer] * config.size("num_hidden_layers")
 
 
 def falcon(config: Config) -> list[Layer]:

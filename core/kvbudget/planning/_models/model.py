@@ -1,27 +1,33 @@
 """From a config to a model's shapes, or to a refusal that names what is not modelled."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
 
 from kvbudget._errors import InputError, UnsupportedError
 from kvbudget.planning._models.config import Config
-from kvbudget.planning._models.families import ALIASES, FAMILIES, Family
+from kvbudget.planning._models.families import FAMILIES
+from kvbudget.planning._models.family import ALIASES, Family
 from kvbudget.planning._models.parts import Attention, LatentAttention, Layer, Part
 from kvbudget.planning._models.vision import WRAPPERS, Tower
 
 # Fields that change the cache or the weights. One that is set, and that the family's reader did
 # not ask for, means that the model is not what its model_type says.
-_FEATURES = {
-    "index_topk": "sparse attention with an indexer cache",
+_FEATURES_OF_NO_FAMILY = {
     "compress_ratios": "a compressed cache",
+    "index_topk": "sparse attention with an indexer cache",
     "sparse_attention_config": "sparse attention",
     "block_configs": "a different searched shape for each layer",
-    "per_layer_config": "a different shape for each layer",
     "dual_chunk_attention_config": "dual chunk attention",
     "linear_attn_config": "Kimi delta attention",
+    "cross_attention_layers": "cross-attention",
+    "add_cross_attention": "cross-attention",
+    "is_encoder_decoder": "an encoder and a decoder",
+}
+_FEATURES = _FEATURES_OF_NO_FAMILY | {
+    "per_layer_config": "a different shape for each layer",
     "linear_num_value_heads": "linear attention",
     "hybrid_override_pattern": "Mamba layers",
     "mamba_d_state": "Mamba layers",
@@ -30,9 +36,6 @@ _FEATURES = {
     "kv_lora_rank": "latent attention",
     "attention_chunk_size": "chunked attention",
     "num_kv_shared_layers": "layers that share a cache",
-    "cross_attention_layers": "cross-attention",
-    "add_cross_attention": "cross-attention",
-    "is_encoder_decoder": "an encoder and a decoder",
     "num_experts": "a mixture of experts",
     "num_local_experts": "a mixture of experts",
     "n_routed_experts": "a mixture of experts",
@@ -40,7 +43,7 @@ _FEATURES = {
     "audio_config": "an audio tower",
     "vision_lora": "a vision adapter",
 }
-_GENERATING = r"(ForCausalLM|LMHeadModel|ForConditionalGeneration)"
+_GENERATING = r"(ForCausalLM|LMHeadModel|ForConditionalGeneration|(?<=ChatGLM)Model)"
 # These kinds of scaling are already included in max_position_embeddings.
 _SCALING_INCLUDED = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
 
@@ -74,22 +77,27 @@ class Model:
         return any(isinstance(part, kind) for part in self.parts)
 
 
-def read_model(fields: Mapping[str, Any], *, text_only: bool, windows: bool = True) -> Model:
-    """``text_only`` leaves out a vision tower, and ``windows=False`` caps the context instead."""
+def read_model(
+    fields: Mapping[str, Any], *, accepts: Callable[[str], bool], windows: bool = True
+) -> Model:
+    """A tower is loaded if ``accepts`` any of its inputs. ``windows=False`` caps the context."""
     outer = Config(fields, aliases=ALIASES)
     name, text_fields = _text_family(outer)
     family = FAMILIES[name]
     config = Config(text_fields, defaults=family.defaults, aliases=ALIASES)
     default_length, longest_length = _lengths(name, config)
-    if not windows:
-        window = config.optional_size("sliding_window") or longest_length
-        default_length, longest_length = min(default_length, window), min(longest_length, window)
-        config.fields = {**text_fields, "sliding_window": None}
     if config.get("use_bidirectional_attention") in (True, "all"):
         raise UnsupportedError("bidirectional attention keeps no KV cache, and is not modelled")
 
     layers = tuple(family.layers(config))
-    parts = tuple(dict.fromkeys(part for layer in dict.fromkeys(layers) for part in layer))
+    if not windows and any(
+        isinstance(part, Attention) and part.kind == "sliding" for part in _parts(layers)
+    ):
+        window = config.size("sliding_window", longest_length)
+        default_length, longest_length = min(default_length, window), min(longest_length, window)
+        config.fields = {**text_fields, "sliding_window": None}
+        layers = tuple(family.layers(config))
+    parts = _parts(layers)
     attention = [part for part in parts if isinstance(part, Attention | LatentAttention)]
     if not attention:
         raise UnsupportedError("a model with no attention layers is not modelled")
@@ -97,7 +105,7 @@ def read_model(fields: Mapping[str, Any], *, text_only: bool, windows: bool = Tr
     wrapper = WRAPPERS.get(outer.text("model_type"))
     if wrapper:
         config.read.update(("vision_config", "audio_config"))
-    _refuse_features(config, f"in a {name!r} model")
+    _refuse_features(config, _FEATURES, name)
 
     embedding_width = config.size("word_embed_proj_dim", hidden)
     positions = config.size("max_position_embeddings")
@@ -117,7 +125,7 @@ def read_model(fields: Mapping[str, Any], *, text_only: bool, windows: bool = Tr
         hidden=hidden,
         vocab=vocab,
         embedding_width=embedding_width,
-        tied=config.flag("tie_word_embeddings"),
+        tied=config.flag("tie_word_embeddings") if family.ties is None else family.ties,
         position_elements=position_elements,
         layer_input_elements=layer_inputs
         * (config.size("vocab_size_per_layer_input", vocab, least=0) + hidden),
@@ -126,8 +134,14 @@ def read_model(fields: Mapping[str, Any], *, text_only: bool, windows: bool = Tr
         longest_length=longest_length,
         dtype=outer.text("dtype") or config.text("dtype"),
         state_dtype=config.text(family.state_dtype_field or "") or "auto",
-        tower=wrapper.tower(outer, hidden) if wrapper and not text_only else None,
+        tower=wrapper.tower(outer, hidden)
+        if wrapper and any(map(accepts, wrapper.modalities))
+        else None,
     )
+
+
+def _parts(layers: tuple[Layer, ...]) -> tuple[Part, ...]:
+    return tuple(dict.fromkeys(part for layer in dict.fromkeys(layers) for part in layer))
 
 
 def _text_family(outer: Config) -> tuple[str, Mapping[str, Any]]:
@@ -144,7 +158,7 @@ def _text_family(outer: Config) -> tuple[str, Mapping[str, Any]]:
         name, stem = model_type, FAMILIES[model_type].architecture
     else:
         for section in (nested, outer):
-            _refuse_features(section, f"in the family {model_type!r}")
+            _refuse_features(section, _FEATURES_OF_NO_FAMILY, model_type)
         raise UnsupportedError(
             f"the model family {model_type!r} is not modelled; docs/planning-models.md lists "
             "those that are"
@@ -161,10 +175,13 @@ def _text_family(outer: Config) -> tuple[str, Mapping[str, Any]]:
     return name, {**nested.fields, **({} if nested.get(*tied) is not None else tied)}
 
 
-def _refuse_features(config: Config, where: str) -> None:
-    for key, feature in _FEATURES.items():
+def _refuse_features(config: Config, features: Mapping[str, str], family_name: str) -> None:
+    for key, feature in features.items():
         if config.fields.get(key) and key not in config.read:
-            raise UnsupportedError(f"{feature} ({key!r}) {where} is not modelled")
+            raise UnsupportedError(
+                f"this {family_name!r} model has {feature} ({key!r}), which is not modelled for "
+                "the family; docs/planning-models.md lists what is"
+            )
 
 
 def _lengths(family_name: str, config: Config) -> tuple[int, int]:

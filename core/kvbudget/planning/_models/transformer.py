@@ -1,7 +1,6 @@
 """Reading the layers of a decoder in which attention and a feed-forward block alternate."""
 
 import functools
-from collections.abc import Callable
 from typing import Literal
 
 import attrs
@@ -19,9 +18,7 @@ from kvbudget.planning._models.parts import (
     Part,
     Unsplit,
 )
-
-Pattern = Callable[[Config, int], bool]
-"""Whether the layer with this index is of some sort."""
+from kvbudget.planning._models.patterns import Pattern, always
 
 _KINDS: dict[str, Kind] = {
     "full_attention": "full",
@@ -30,15 +27,6 @@ _KINDS: dict[str, Kind] = {
     "chunked_attention": "chunked",
     "linear_attention": "recurrent",
 }
-
-
-def always(config: Config, index: int) -> bool:
-    return True
-
-
-def all_but_every(key: str, default: int) -> Pattern:
-    """All layers but every nth, where n is the field ``key``."""
-    return lambda config, index: (index + 1) % config.size(key, default) != 0
 
 
 def _enabled(config: Config, switch: bool | str) -> bool:

@@ -28,6 +28,7 @@ class Tower:
 class Wrapper(NamedTuple):
     text_family: str
     tower: Callable[[Config, int], Tower]
+    modalities: tuple[str, ...] = ("image",)
 
 
 def _blocks(depth: int, width: int, mlp_width: int, *, gated: bool = False) -> int:
@@ -91,19 +92,21 @@ class _Encoder:
 WRAPPERS = {
     "gemma3": Wrapper("gemma3_text", _Encoder(patches_per_token=16, item_tokens=256, pooled=True)),
     "gemma4": Wrapper(
-        "gemma4_text", _Encoder(gated=True, patches_per_token=9, item_tokens=2496, pooled=True)
+        "gemma4_text",
+        _Encoder(gated=True, patches_per_token=9, item_tokens=2496, pooled=True),
+        ("image", "video"),
     ),
-    "kimi_k25": Wrapper("kimi_k2", _Encoder(prefix="vt_", item_tokens=4225)),
+    "kimi_k25": Wrapper("kimi_k2", _Encoder(prefix="vt_", item_tokens=4225), ("vision_chunk",)),
     "llama4": Wrapper(
         "llama4_text", _Encoder(depth=34, width=1408, mlp_width=5632, item_tokens=2448)
     ),
     "mistral3": Wrapper(
         "mistral", _Encoder(depth=24, width=1024, mlp_width=4096, gated=True, item_tokens=3025)
     ),
-    "qwen2_5_vl": Wrapper("qwen2", _qwen),
-    "qwen2_vl": Wrapper("qwen2", _qwen),
-    "qwen3_5": Wrapper("qwen3_5_text", _qwen),
-    "qwen3_5_moe": Wrapper("qwen3_5_moe_text", _qwen),
-    "qwen3_vl": Wrapper("qwen3", _qwen),
-    "qwen3_vl_moe": Wrapper("qwen3_moe", _qwen),
+    "qwen2_5_vl": Wrapper("qwen2", _qwen, ("image", "video")),
+    "qwen2_vl": Wrapper("qwen2", _qwen, ("image", "video")),
+    "qwen3_5": Wrapper("qwen3_5_text", _qwen, ("image", "video")),
+    "qwen3_5_moe": Wrapper("qwen3_5_moe_text", _qwen, ("image", "video")),
+    "qwen3_vl": Wrapper("qwen3", _qwen, ("image", "video")),
+    "qwen3_vl_moe": Wrapper("qwen3_moe", _qwen, ("image", "video")),
 }

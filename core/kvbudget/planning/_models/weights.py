@@ -1,6 +1,7 @@
 """The parameter tensors that one rank loads."""
 
 from collections.abc import Iterator, Mapping
+from itertools import accumulate, pairwise
 
 import attrs
 
@@ -46,13 +47,14 @@ class Weights:
         """The bytes of each tensor in ``sections``. A layer's small tensors count as one."""
         shares = shards(self.model, split)
         wholes = shards(self.model, Split()) if self.checkpoint else {}
+        rows = vocab_rows(self.model, split.ranks)
         for section in sections:
-            rows = vocab_rows(self.model, split.ranks)
             tensors = self._counted(section, shares, split.ranks, rows)
             saved = self.checkpoint.nbytes(section, self.element_bytes) if self.checkpoint else 0
-            if saved:
+            if saved and tensors:
                 counted = sum(self._counted(section, wholes, 1, self.model.vocab))
-                tensors = [nbytes * saved // counted for nbytes in tensors]
+                ends = [end * saved // counted for end in accumulate(tensors, initial=0)]
+                tensors = [end - start for start, end in pairwise(ends)]
             yield from filter(None, tensors)
 
     def _counted(
