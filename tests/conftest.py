@@ -1,3 +1,4 @@
+import gc
 import json
 from pathlib import Path
 from typing import NamedTuple
@@ -44,3 +45,11 @@ def cli(capsys):
         return CommandResult(code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="module")
+def quick_gc():
+    """Each snapshot collects garbage, which is slow once torch is imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()

@@ -1,0 +1,60 @@
+"""A vLLM worker whose memory logic is kvbudget's: `--worker-cls vllm_worker.Worker`."""
+
+from contextlib import ExitStack
+
+from vllm.v1.worker.worker_base import WorkerBase
+
+import kvbudget
+from kvbudget.compat.vllm import MemorySnapshot, determine_available_memory
+
+
+class Worker(WorkerBase):
+    def init_device(self):
+        self.card = kvbudget.open_device()
+        self.starting = ExitStack()
+        self.starting.enter_context(kvbudget.startup_lock(self.card))
+        self.init_snapshot = MemorySnapshot(device=self.card)
+        self.model_runner = ModelRunner(self.card)
+
+    def load_model(self, **_):
+        self.model_runner.load_model()
+
+    def determine_available_memory(self):
+        return determine_available_memory(
+            self.init_snapshot,
+            self.model_runner.profile_run,
+            gpu_memory_utilization=self.cache_config.resolved_gpu_memory_utilization,
+            kv_cache_memory_bytes=self.cache_config.kv_cache_memory_bytes,
+            graph_memory=self.model_runner.profile_graph_memory,
+        )
+
+    def initialize_from_config(self, kv_cache_config):
+        with self.starting:  # Lets the next instance start once the cache is allocated.
+            self.model_runner.initialize_kv_cache(kv_cache_config)
+
+
+class ModelRunner:
+    """Stands for the fork's own runner, with allocations in place of a model."""
+
+    def __init__(self, card):
+        self.card = card
+
+    def load_model(self):
+        self.weights = self.card.allocate(2 * kvbudget.GiB)
+
+    def profile_run(self):
+        self.card.release(self.card.allocate(kvbudget.GiB))
+
+    def profile_graph_memory(self):
+        graphs = []
+        cost = kvbudget.graph_cost(
+            self.card, lambda: graphs.append(self.card.capture_graph(self.decode))
+        )
+        self.card.release_graph(graphs.pop())
+        return cost
+
+    def decode(self):
+        self.card.release(self.card.allocate(256 * kvbudget.MiB))
+
+    def initialize_kv_cache(self, kv_cache_config):
+        self.cache = self.card.allocate(kv_cache_config.kv_cache_tensors[0].size)
