@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ import kvbudget
 import kvbudget_cuda
 from kvbudget import Capability, GiB, parse_size
 from tests.backends.stub_torch import install_nvml, install_torch
+from tests.backends.vendors import ROOT
 
 US = os.getpid()
 OTHER = US + 1
@@ -78,6 +80,7 @@ def test_bad_selector_is_refused(selector):
     ],
 )
 def test_own_usage_is_known_or_none(nvml, processes, own_bytes):
+    """sgl-project/sglang-omni#1685: 59.97 GiB under a host PID was read as 0."""
     nvml.processes = processes
     assert open_gpu().process_bytes() == own_bytes
 
@@ -108,6 +111,14 @@ def test_refused_query_is_shown_and_not_swallowed(nvml):
     assert "Insufficient Permissions" in why_no(Capability.PROCESS_ACCOUNTING)
 
 
+def test_plan_for_a_mig_slice_says_which_defaults_it_assumed(torch, nvml, cli):
+    """vllm-project/vllm#55381: a 35 GB slice silently got a small GPU's batch sizes."""
+    torch.cuda.free_bytes, torch.cuda.total_bytes = 32 * GiB, parse_size("35GB")
+    nvml.mig_mode, nvml.refusal = 1, sys.modules["pynvml"].NVML_ERROR_NO_PERMISSION
+    result = cli("plan", ROOT / "examples/models/qwen3-8b", "--device", "cuda:0")
+    assert re.search(r"2,048 tokens and 256 sequences.*defaults", " ".join(result.out.split()))
+
+
 def test_nvml_is_optional(monkeypatch):
     monkeypatch.setitem(sys.modules, "pynvml", None)
     assert why_no(Capability.PROCESS_ACCOUNTING) == "nvidia-ml-py is not installed"
@@ -128,6 +139,20 @@ def test_page_cache_does_not_change_an_integrated_gpus_budget(torch, monkeypatch
     measured = kvbudget.profile(open_gpu(), write_a_file)
     assert measured.after.free_bytes == available
     assert kvbudget.kv_budget(measured, utilization=0.75).available_bytes == 90 * GiB
+
+
+def test_host_memory_freed_meanwhile_does_not_stop_an_integrated_gpu(torch, nvml, monkeypatch):
+    """vllm-project/vllm#56830: on a GB10 with no neighbour, free memory rose during profiling."""
+    host = SimpleNamespace(available=parse_size("82.94GiB"))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: host)
+    torch.cuda.integrated, torch.cuda.total_bytes = True, 120 * GiB
+    nvml.processes = [(US, 20 * GiB)]
+
+    def workload():
+        host.available, nvml.processes = parse_size("90.17GiB"), [(US, 21 * GiB)]
+
+    measured = kvbudget.profile(open_gpu(), workload)
+    assert (measured.method, measured.consumed_bytes) == ("process", GiB)
 
 
 def test_wsl_warns_and_trusts_neither_nvml_nor_the_guests_memory(torch, monkeypatch):

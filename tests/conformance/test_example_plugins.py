@@ -46,7 +46,7 @@ def test_host_plugin_conforms(python):
 
 def test_host_plugins_own_suite_passes(python):
     suite = EXAMPLES / "host-plugin"
-    tested = python("-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider", "-c", os.devnull, suite)
+    tested = python("-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider", suite)
     assert tested.returncode == 0, tested.stdout
     assert "peak_outlives_release: no cached_allocation" in tested.stdout
 

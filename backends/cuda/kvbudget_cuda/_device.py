@@ -80,8 +80,6 @@ class CudaDevice(TorchDevice):
             raise CapabilityError("usage by process is not implemented for ROCm")
         if _under_wsl():
             raise CapabilityError("under WSL, Windows manages the memory and NVML cannot see it")
-        if self._shares_host_memory:
-            raise CapabilityError("NVML leaves out the host memory that an integrated GPU shares")
         return open_process_table(f"GPU-{self.identity()}")
 
     @cached_property
