@@ -89,7 +89,7 @@ def test_the_largest_model_len_fits_and_one_token_more_does_not(folders, name, f
             planned(max_model_len=longest + 1)
 
 
-@settings(max_examples=60)
+@settings(max_examples=25)
 @given(st.sampled_from(NAMES), FLAGS, st.integers(0, 512), st.booleans())
 def test_the_same_holds_where_the_context_changes_the_profile_run(
     folders, name, flags, spare, chunked

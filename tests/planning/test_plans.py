@@ -5,11 +5,15 @@ import pickle
 import subprocess
 import sys
 
+import attrs
 import pytest
 
 import kvbudget
 from kvbudget import GiB, InputError, MiB, UnsupportedError
 from kvbudget.planning import config_fingerprint, plan
+from kvbudget.planning._models.families import FAMILIES
+from kvbudget.planning._models.vision import WRAPPERS
+from kvbudget.planning._settings import Settings, flag
 from tests.planning.models import LLAMA_8B, LLAMA_70B, QWEN3_8B, QWEN3_32B
 
 
@@ -146,3 +150,10 @@ def test_a_local_plan_imports_nothing_heavy():
         "assert not {'torch', 'numpy', 'huggingface_hub', 'rich'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, QWEN3_8B], check=True)
+
+
+def test_the_docs_list_every_family_and_setting():
+    docs = QWEN3_8B.parents[2] / "docs"
+    models, usage = ((docs / f"planning{page}.md").read_text() for page in ("-models", ""))
+    assert [name for name in (*FAMILIES, *WRAPPERS) if f"`{name}`" not in models] == []
+    assert [name for name in attrs.fields_dict(Settings) if f"`{flag(name)}" not in usage] == []

@@ -1,48 +1,47 @@
-"""The estimates against public start-up logs. Run with -s to see the figures that the docs give."""
+"""The estimates against public start-up logs. Run with -rP to see the figures that the docs give.
+
+The logs' figures are model-transcribed. Those of vLLM 0.34 are planned as 0.35, which also sizes
+the cache after warm-up, and earlier ones as 0.33. An unknown compile cache counts as cold.
+"""
 
 import statistics
 
+import pytest
+
 from kvbudget import GiB
-from tests.planning.models import json_lines
+from tests.planning.models import HERE, QWEN3_8B, json_lines
+
+LOGS = json_lines(HERE / "startup-logs.jsonl")
+[UNIFIED] = [log for log in LOGS if "gb10" in log["args"]]
 
 
-def planned_cache(cli, model, log):
-    """The logs of 0.34 resize the cache after warm-up as 0.35 does, and earlier ones do not."""
-    engine = "vllm-0.33" if log["final_kv_gib"] is None else "vllm-0.35"
-    result = cli(
-        *("plan", model(log["config"]), *log["args"], "--json"),
-        *("--device", f"{log['device_total_gib']}GiB"),
-        *("--engine", engine if log["engine"] == "vllm" else log["engine"]),
-        *("--compile-cache", log["compile_cache"] or "cold"),
-        *["--offline"] * (log["entry"] == "offline"),
-    )
-    return [result.json["memory"]["kv_cache"][key] / GiB for key in ("bytes", "low", "high")]
+@pytest.fixture
+def errors(cli, model):
+    """How far the estimate, and the two ends of its range, lie above what was logged."""
+
+    def planned(log):
+        result = cli("plan", model(log["config"]), *log["args"].split(), "--json")
+        cache = result.json["memory"]["kv_cache"]
+        return [cache[key] / GiB - log["kv_gib"] for key in ("bytes", "low", "high")]
+
+    return planned
 
 
-def test_cache_sizes_match_the_logs(shared, cli, model):
-    errors, widths, inside = {}, [], []
-    for log in json_lines(shared / "data" / "startup-logs.jsonl"):
-        if "GB10" not in (log["device"] or ""):
-            logged = log["final_kv_gib"] or log["kv_gib"]
-            estimate, low, high = planned_cache(cli, model, log)
-            errors[log["id"]] = round(estimate - logged, 2)
-            widths.append(high - low)
-            inside.append(low <= logged <= high)
-    sizes = [abs(error) for error in errors.values()]
-    print(errors, f"median {statistics.median(sizes)}, worst {max(sizes)}")
-    print(f"{sum(inside)} of {len(inside)} in range, median width {statistics.median(widths):.2f}")
-    assert statistics.median(sizes) <= 0.25
+def test_cache_sizes_match_the_logs(errors):
+    rows = [errors(log) for log in LOGS if log is not UNIFIED]
+    sizes = [abs(error) for error, _, _ in rows]
+    inside = [low <= 0 <= high for _, low, high in rows]
+    median, width = statistics.median(sizes), statistics.median(high - low for _, low, high in rows)
+    print(f"median error {median:.2f} GiB, worst {max(sizes):.2f}")
+    print(f"{sum(inside)} of {len(inside)} in range, median width {width:.2f}")
+    assert median <= 0.25
     assert max(sizes) <= 1
     assert statistics.mean(inside) >= 0.9
-    assert statistics.median(widths) <= 1.5
+    assert width <= 1.5
 
 
-def test_unified_memory_is_in_range_and_warned_of(shared, cli, model):
-    logs = json_lines(shared / "data" / "startup-logs.jsonl")
-    [log] = [log for log in logs if "GB10" in (log["device"] or "")]
-    arguments = ("--device", "gb10", "--engine", "vllm-0.33", "--json")
-    result = cli("plan", model(log["config"]), *log["args"], *arguments)
-    cache = result.json["memory"]["kv_cache"]
-    print(f"unified memory: error {cache['bytes'] / GiB - log['kv_gib']:.2f}")
-    assert cache["low"] <= log["kv_gib"] * GiB <= cache["high"]
-    assert "shares the host's memory" in result.err
+def test_unified_memory_is_in_range_and_warned_of(errors, cli):
+    error, low, high = errors(UNIFIED)
+    assert low <= 0 <= high
+    assert "shares the host's memory" in cli("plan", QWEN3_8B, "--device", "gb10").err
+    print(f"unified memory: error {error:.2f} GiB, width {high - low:.2f}")

@@ -2,6 +2,7 @@
 
 import json
 
+import attrs
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -80,6 +81,10 @@ def test_a_modelopt_file_selects_the_weights_and_an_fp8_cache(model):
     (folder / "hf_quant_config.json").write_text(json.dumps(described))
     quantized = plan(folder, "h200")
     assert quantized.memory.weights.bytes == pytest.approx(LINEAR + OTHER_BYTES, rel=0.001)
+    assert "no 'quant_method'" in quantized.warnings[0]
+    described["producer"] = {"name": "modelopt"}
+    (folder / "hf_quant_config.json").write_text(json.dumps(described))
+    assert plan(folder, "h200") == attrs.evolve(quantized, warnings=())
     assert quantized.cache.block_bytes * 2 == plain.cache.block_bytes
     assert (
         plan(folder, "h200", kv_cache_dtype="bfloat16").cache.block_bytes == plain.cache.block_bytes

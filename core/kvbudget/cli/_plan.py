@@ -83,6 +83,7 @@ def _model(words: list[str]) -> str:
         raise InputError("name a model: a folder, a config.json or a Hub id")
     if len(words) > 1:
         raise InputError(
-            f"{len(words)} words belong to no flag; give one model, and join devices with commas"
+            f"{len(words)} words belong to no flag; give one model, join devices with commas, and "
+            "write sizes without a space"
         )
     return words[0]

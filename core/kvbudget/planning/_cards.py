@@ -1,5 +1,8 @@
 """The card to plan for: a catalogue card, a bare size, or a real device as it is now."""
 
+import re
+from typing import Any
+
 import attrs
 
 from kvbudget._capabilities import supports
@@ -20,13 +23,17 @@ class Card:
     used_bytes: int | None
     basis: Basis
 
-    def older_than(self, major: int, minor: int = 0) -> bool:
+    def older_than(self, major: int) -> bool:
         """Whether a CUDA card is known to be below this compute capability."""
-        return self.generation is not None and self.generation < (major, minor)
+        return self.major is not None and self.major < major
 
     @property
     def generation(self) -> tuple[int, int] | None:
         return self.info.compute_capability if self.info.platform == "cuda" else None
+
+    @property
+    def major(self) -> int | None:
+        return self.generation[0] if self.generation else None
 
 
 def read_card(device: str | Device | None) -> Card:
@@ -42,13 +49,18 @@ def read_card(device: str | Device | None) -> Card:
     name = device.strip()
     if ":" in name or name.lower() in (*entry_points(), "npu"):
         return _card(open_device(name), "given" if name.startswith("fake") else "measured")
+    if re.fullmatch(r"\d{1,2}", name):
+        raise InputError(f"device {name!r} is ambiguous; write cuda:{name}, or a size: {name}GiB")
+    if several := re.fullmatch(r"(\d+) ?[x*] ?(.+)", name):
+        raise InputError(
+            f"name one card: --device {several[2]} --tensor-parallel-size {several[1]}"
+        )
     card = _card(open_device(f"fake:{name or '?'}"), "given")
     return attrs.evolve(card, used_bytes=card.used_bytes or None)
 
 
-def _card(device: Device, basis: Basis) -> Card:
+def _card(device: Any, basis: Basis) -> Card:
     free, total = device.mem_get_info()
-    describe = getattr(device, "describe", None)
-    described = describe and supports(device, Capability.DESCRIPTION)
-    info = describe() if describe and described else DeviceInfo(name=type(device).__name__)
+    described = supports(device, Capability.DESCRIPTION)
+    info = device.describe() if described else DeviceInfo(name=type(device).__name__)
     return Card(info=info, total_bytes=total, used_bytes=total - free, basis=basis)

@@ -89,7 +89,7 @@ class Engine:
 
 
 def _has_flashinfer_prefill(card: Card) -> bool:
-    return card.generation is not None and card.generation[0] in (9, 10, 12)
+    return card.major in (9, 10, 12)
 
 
 def _families(names: str) -> frozenset[str]:
@@ -110,10 +110,11 @@ _VLLM_0_33 = Engine(
     platform="cuda",
     block_size=16,
     checkpoints_delta_nets=_has_flashinfer_prefill,
-    spare_embeddings=_VLLM_0_35.spare_embeddings
-    | _families("granitemoehybrid qwen3_5_moe_text qwen3_5_text"),
+    spare_embeddings=_VLLM_0_35.spare_embeddings | _families("qwen3_5_moe_text qwen3_5_text"),
     spare_heads=_VLLM_0_35.spare_heads
-    | _families("gemma gemma3_text gpt_oss nemotron_h olmoe qwen2_moe qwen3_moe qwen3_next"),
+    | _families(
+        "gemma gemma3_text gpt_oss granitemoehybrid nemotron_h olmoe qwen2_moe qwen3_moe qwen3_next"
+    ),
 )
 
 # The first entry for a platform is its default, and the first with a name serves other platforms.

@@ -99,7 +99,10 @@ def graphs(deployment: Deployment, layer_count: int) -> Figure:
     if not nbytes:
         return known(0, "exact")
     low, high = overheads.graph_range
-    if any(map(deployment.model.has, (Experts, GatedDeltaNet, Mamba2))):
+    # Data-centre Blackwell also captures prefill graphs of up to 8,192 tokens, which go uncounted.
+    if deployment.request.card.major == 10 or any(
+        map(deployment.model.has, (Experts, GatedDeltaNet, Mamba2))
+    ):
         high *= 2
     return around(nbytes, (1 - low) * nbytes, (high - 1) * nbytes)
 
@@ -115,8 +118,7 @@ def _captures(deployment: Deployment) -> tuple[list[int], bool, bool]:
     mode = chosen.text("cudagraph_mode").upper() or "FULL_AND_PIECEWISE"
     if settings.enforce_eager or mode == "NONE":
         return [], False, False
-    generation = deployment.request.card.generation
-    usual = _LARGEST_GRAPH * (2 if generation and generation[0] == 10 else 1)
+    usual = _LARGEST_GRAPH * (2 if deployment.request.card.major == 10 else 1)
     largest = settings.max_cudagraph_capture_size or chosen.size(
         "max_cudagraph_capture_size", min(2 * deployment.sequences, usual)
     )
@@ -136,5 +138,4 @@ def _uses_flashinfer(deployment: Deployment) -> bool:
         return backend == "flashinfer"
     if deployment.request.engine.platform != "cuda" or not deployment.model.has(Attention):
         return False
-    major = card.generation[0] if card.generation else None
-    return major == 10 or (deployment.cache_dtype.startswith("fp8") and major != 9)
+    return card.major == 10 or (deployment.cache_dtype.startswith("fp8") and card.major != 9)

@@ -88,8 +88,10 @@ def _assemble(
     tensors: Callable[[], Iterator[Tensor]],
 ) -> ModelFiles:
     config = Config(fields)
-    quantization = read_quantization(config.section("quantization_config")) or read_quantization(
-        config.section("text_config").section("quantization_config")
+    quantization = (
+        read_quantization(config.section("quantization_config"))
+        or read_quantization(config.section("compression_config"))
+        or read_quantization(config.section("text_config").section("quantization_config"))
     )
     if not quantization and (path := find("hf_quant_config.json")):
         quantization = read_quantization(Config(_read_json(path), name=path.name))
@@ -118,7 +120,7 @@ def _read_json(path: Path) -> dict[str, Any]:
     try:
         fields = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON ({error}); download it again") from None
+        raise InputError(f"{path} is not valid JSON ({error}); mend it") from None
     if not isinstance(fields, dict):
         raise InputError(f"{path} must hold a JSON object; give the model's config.json")
     return fields

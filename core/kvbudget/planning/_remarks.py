@@ -75,6 +75,11 @@ def warnings(outcome: Outcome) -> Iterator[str]:
             "Weights are counted from the config: the safetensors files lack some of its "
             f"{layer_count} layers."
         )
+    if request.files.quantization and request.files.quantization.anonymous:
+        yield (
+            "The quantization config has no 'quant_method', so vLLM may not apply it; pass "
+            f"--quantization modelopt --kv-cache-dtype {outcome.deployment.cache_dtype}."
+        )
     if card.info.platform != engine.platform and card.used_bytes is not None:
         yield f"These are {engine.name}'s rules for {engine.platform}, not this card's."
     if card.info.unified_memory:

@@ -107,13 +107,15 @@ def _compiled(pattern: str) -> re.Pattern[str]:
 class Quantization:
     """The first of ``rules`` that holds a module gives its format; the rest have ``default``.
 
-    ``unknown`` names a format whose size cannot be counted from the config.
+    ``unknown`` names a format whose size cannot be counted from the config. ``anonymous`` means
+    that the config does not name its method as vLLM requires.
     """
 
     name: str
     default: Format | None = None
     rules: tuple[tuple[Modules, Format | None], ...] = ()
     fp8_cache: bool = False
+    anonymous: bool = False
     pad_experts: bool = False
     unknown: str | None = None
 
@@ -133,7 +135,10 @@ def read_quantization(config: Config) -> Quantization | None:
         return None
     method = config.text("quant_method").lower().replace("_", "-")
     if method.startswith("modelopt") or config.get("quant_algo") or config.get("quantization"):
-        return _modelopt(config.section("quantization") if config.get("quantization") else config)
+        nested = config.section("quantization")
+        signed = nested.fields and config.section("producer").text("name") == "modelopt"
+        found = _modelopt(nested if nested.fields else config)
+        return attrs.evolve(found, anonymous=not (method or signed))
     skipped = (
         Modules(config.items("modules_to_not_convert") + config.items("ignored_layers")),
         None,
