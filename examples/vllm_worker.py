@@ -2,17 +2,25 @@
 
 from contextlib import ExitStack
 
+import torch.distributed as dist
 from vllm.v1.worker.worker_base import WorkerBase
 
 import kvbudget
 from kvbudget.compat.vllm import MemorySnapshot, determine_available_memory
 
+BACKEND = "fake"  # The fork's own, such as "ascend".
+
 
 class Worker(WorkerBase):
     def init_device(self):
-        self.card = kvbudget.open_device()
+        self.card = kvbudget.open_device(f"{BACKEND}:{self.local_rank}")
+        ranks = self.parallel_config.world_size
+        dist.init_process_group(
+            "gloo", self.distributed_init_method, world_size=ranks, rank=self.rank
+        )
         self.starting = ExitStack()
-        self.starting.enter_context(kvbudget.startup_lock(self.card))
+        self.starting.enter_context(kvbudget.startup_lock(self.card, group=dist.group.WORLD))
+        self.card.empty_cache()
         self.init_snapshot = MemorySnapshot(device=self.card)
         self.model_runner = ModelRunner(self.card)
 

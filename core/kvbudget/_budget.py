@@ -145,6 +145,10 @@ def kv_budget(
 
     Raises ``InsufficientMemoryError`` if the share was free neither at the baseline nor now.
     """
+    if not isinstance(profile, Profile):
+        raise InputError(f"a budget needs the result of kvbudget.profile, not {profile!r}")
+    if reserves is not None and not isinstance(reserves, Mapping):
+        raise InputError(f"reserves are named, as in {{'graphs': N}}, not {reserves!r}")
     total = profile.after.total_bytes
     requested = _requested_bytes(total, utilization, cap_bytes)
     if free_bytes is None:
@@ -206,9 +210,12 @@ def check_request(requested_bytes: int, *, free_bytes: int, total_bytes: int) ->
         steps -= 1  # The floating-point product can land just above a whole number.
     highest = steps / _UTILIZATION_STEPS
     fix = f"lower the utilization to {highest:g} or less, or " if steps else ""
+    fix += "stop other processes on the device"
+    if requested_bytes > total_bytes:
+        fix = f"lower the cap to {format_size(free_bytes)} or less"
     raise InsufficientMemoryError(
         f"{format_size(requested_bytes)} was requested, but only {format_size(free_bytes)} of "
-        f"{format_size(total_bytes)} is free; {fix}stop other processes on the device",
+        f"{format_size(total_bytes)} is free; {fix}",
         requested_bytes=requested_bytes,
         free_bytes=free_bytes,
         highest_utilization=highest or None,

@@ -6,8 +6,8 @@ memory, and a rank that fails cannot be paired with a collective of the others' 
 
 import json
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import attrs
@@ -50,7 +50,8 @@ def agree_on_blocks(
 
 def share(work: Callable[[], object], group: Any, timeout: float) -> list[Any]:
     """Return each rank's result, which must be JSON, or raise the first failure on all."""
-    meeting = _Meeting(group)
+    with _store_errors():
+        meeting = _Meeting(group)
     try:
         result = json.dumps(work())
     except BaseException as error:
@@ -58,10 +59,19 @@ def share(work: Callable[[], object], group: Any, timeout: float) -> list[Any]:
         if not isinstance(error, Exception):
             raise
         raise failure from error
-    try:
+    with _store_errors():
         return meeting.gather(result, timeout)
+
+
+@contextmanager
+def _store_errors() -> Iterator[None]:
+    try:
+        yield
     except RuntimeError as error:
-        raise RankError(f"lost the ranks' store, so its host has died: {error}") from error
+        raise RankError(
+            "the process that hosts the ranks' store, usually rank 0, has exited; its log has the "
+            "cause"
+        ) from error
 
 
 class _Meeting:

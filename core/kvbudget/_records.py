@@ -11,11 +11,12 @@ from kvbudget._units import checked_bytes, format_size
 def size_field(**options: Any) -> Any:
     """An attrs field of zero or more bytes, which may be None if that is its default."""
 
-    def validate(_record: object, field: "attrs.Attribute[Any]", value: object) -> None:
+    def validate(record: object, field: "attrs.Attribute[Any]", value: object) -> None:
         if type(value) is int and value >= 0:
             return
         if value is not None or field.default is not None:
-            checked_bytes(value, field.name)
+            # A backend may give NumPy's integers, which JSON cannot hold.
+            object.__setattr__(record, field.name, checked_bytes(value, field.name))
 
     return attrs.field(validator=validate, **options)
 

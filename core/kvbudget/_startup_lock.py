@@ -31,7 +31,7 @@ def startup_lock(
     ``group``: the locks are then taken in one order, so two instances cannot each hold a card that
     the other waits for.
     """
-    if not timeout >= 0:
+    if not (isinstance(timeout, int | float) and timeout >= 0):
         raise InputError(f"timeout must be zero or more seconds, not {timeout!r}")
     with ExitStack() as held:
         if group is None:

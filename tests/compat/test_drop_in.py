@@ -63,8 +63,8 @@ def test_snapshots_of_two_devices_cannot_be_subtracted(device):
 
 def test_a_snapshot_can_be_copied_and_sent_to_another_process(device):
     taken = MemorySnapshot(device=device)
-    for twin in (pickle.loads(pickle.dumps(taken)), copy.deepcopy(taken)):
-        assert repr(twin) == repr(taken)
+    assert repr(pickle.loads(pickle.dumps(taken))) == repr(taken)
+    assert copy.copy(taken).device_ is copy.deepcopy(taken).device_ is device
 
 
 def test_under_emulation_torchs_names_and_none_mean_the_fake():
@@ -94,6 +94,32 @@ def test_the_workers_budget(device, options, expected_gib):
     device.allocate(10 * GiB)
     assert determine_available_memory(baseline, profile_run, **options) == expected_gib * GiB
     profile_run.assert_called_once_with()
+
+
+def test_a_neighbour_that_arrives_while_graphs_are_measured_limits_the_budget(device, caplog):
+    def graph_memory():
+        device.neighbour().malloc(40 * GiB)
+        return GiB
+
+    options = {"gpu_memory_utilization": 0.9, "graph_memory": graph_memory}
+    assert determine_available_memory(MemorySnapshot(), spike(device), **options) == 22 * GiB
+    assert "not physically free" in caplog.text
+
+
+def test_memory_cached_at_the_baseline_does_not_inflate_the_budget(device, caplog):
+    spike(device, 8 * GiB)()
+    baseline = MemorySnapshot()
+    device.allocate(16 * GiB)
+    assert (
+        determine_available_memory(baseline, spike(device), requested_memory=32 * GiB) == 15 * GiB
+    )
+    assert "empty the cache" in caplog.text
+
+
+@pytest.mark.parametrize("options", [{}, {"gpu_memory_utilization": 90}])
+def test_a_bad_share_is_refused_before_the_profile_run(device, options):
+    with pytest.raises(kvbudget.InputError, match="utilization"):
+        determine_available_memory(MemorySnapshot(), pytest.fail, **options)
 
 
 def test_a_disturbed_measurement_is_also_the_assertion_that_forks_expect():

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import random
+import socket
 from pathlib import Path
 
 import pytest
@@ -112,8 +113,9 @@ def test_our_request_is_vllms(theirs, seed):
     ],
 )
 def test_vllm_loads_the_guides_worker_and_gets_its_budget(
-    theirs, settings, expected, monkeypatch, tmp_path
+    theirs, settings, expected, monkeypatch, tmp_path, request
 ):
+    import torch.distributed as dist
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.models import registry
     from vllm.v1.executor.uniproc_executor import UniProcExecutor
@@ -130,8 +132,10 @@ def test_vllm_loads_the_guides_worker_and_gets_its_budget(
         enforce_eager=True,
         **settings,
     ).create_engine_config()
-    with kvbudget.use_device(FakeDevice(total_bytes=80 * GiB)) as card:
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
+    with kvbudget.use_device(FakeDevice(total_bytes=80 * GiB), names=["fake:0"]) as card:
         executor = UniProcExecutor(config)
+        request.addfinalizer(dist.destroy_process_group)
         assert executor.determine_available_memory() == [expected]
         with pytest.raises(kvbudget.LockTimeoutError):
             kvbudget.startup_lock(card, timeout=0).__enter__()

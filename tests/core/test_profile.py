@@ -93,6 +93,41 @@ def test_a_device_with_only_mem_get_info_gives_none_and_then_a_budget():
     assert kvbudget.kv_budget(measured, 0.5, transient_bytes=GiB).available_bytes == GiB
 
 
+def test_own_usage_below_what_the_allocator_holds_is_unknown():
+    class InContainer(FakeDevice):
+        def process_bytes(self, pids=None):
+            return 0
+
+    measured = start(InContainer(total_bytes=24 * GiB), weights=16 * GiB)
+    assert (measured.method, measured.consumed_bytes) == ("device", 16 * GiB)
+
+
+def test_numpys_integers_become_ints():
+    numpy = pytest.importorskip("numpy")
+    reading = kvbudget.Snapshot(free_bytes=numpy.int64(1), total_bytes=numpy.uint64(2))
+    assert type(reading.free_bytes) is type(reading.total_bytes) is int
+
+
+async def never_runs():
+    pass
+
+
+@pytest.mark.parametrize(
+    ("mistake", "fix"),
+    [
+        (lambda device: kvbudget.snapshot("fake:0"), "open_device"),
+        (lambda device: kvbudget.profile(device, never_runs), "plain function"),
+        (lambda device: kvbudget.profile(device, None), "pass the function"),
+        (lambda device: kvbudget.profile(device, pytest.fail, baseline=0.9), "kvbudget.snapshot"),
+        (lambda device: kvbudget.kv_budget(kvbudget.snapshot(device), 0.9), "kvbudget.profile"),
+        (lambda device: kvbudget.kv_budget(start(device), 0.9, reserves=GiB), "named"),
+    ],
+)
+def test_an_ordinary_mistake_names_its_fix(device, mistake, fix):
+    with pytest.raises(kvbudget.InputError, match=fix):
+        mistake(device)
+
+
 def test_a_mock_has_no_capabilities():
     assert kvbudget.capabilities(MagicMock()) == frozenset()
 

@@ -1,10 +1,10 @@
 """Measuring a workload."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Generator, Mapping
 
 import attrs
 
-from kvbudget._errors import MeasurementError
+from kvbudget._errors import InputError, MeasurementError
 from kvbudget._measuring.disturbance import check_readings
 from kvbudget._measuring.peaks import watch_peaks
 from kvbudget._measuring.readings import settle_device, snapshot
@@ -30,16 +30,18 @@ def profile(
 
     Raises ``MeasurementError`` when another process has visibly disturbed device-wide readings.
     """
+    if baseline is not None and not isinstance(baseline, Snapshot):
+        raise InputError(f"the baseline must come from kvbudget.snapshot, not be {baseline!r}")
     before = snapshot(device)
     warmup_peak = None
     if warmup is not None:
         with watch_peaks(device) as peaks:
-            warmup()
+            _run(warmup)
         settle_device(device)
         if peaks.allocated_bytes is not None and before.allocated_bytes is not None:
             warmup_peak = max(0, peaks.allocated_bytes - before.allocated_bytes)
     with watch_peaks(device) as peaks:
-        workload()
+        _run(workload)
     after = attrs.evolve(
         snapshot(device),
         peak_allocated_bytes=peaks.allocated_bytes,
@@ -60,6 +62,18 @@ def profile(
             readings=(measured.baseline, before),
         )
     return measured
+
+
+def _run(workload: Callable[[], object]) -> None:
+    if not callable(workload):
+        raise InputError(f"pass the function that runs the workload, not its result, {workload!r}")
+    result = workload()
+    if isinstance(result, Coroutine | Generator):
+        result.close()
+        raise InputError(
+            "the workload is a coroutine or a generator, so it did not run; pass a plain function, "
+            "such as lambda: asyncio.run(work())"
+        )
 
 
 def graph_cost(device: Device, capture: Callable[[], object]) -> int:

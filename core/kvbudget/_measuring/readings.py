@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from kvbudget._capabilities import supports
+from kvbudget._errors import InputError
 from kvbudget._records import Snapshot
 from kvbudget.protocols import Capability, Device
 
@@ -21,6 +22,8 @@ def snapshot(device: Device, *, settle: bool = True, own_usage: bool = True) -> 
     baseline needs both.
     """
     capable: Any = device
+    if not hasattr(device, "mem_get_info"):
+        raise InputError(f"{device!r} is not a device; open one with kvbudget.open_device(name)")
     if settle:
         settle_device(device)
     free, total = device.mem_get_info()
@@ -33,6 +36,8 @@ def snapshot(device: Device, *, settle: bool = True, own_usage: bool = True) -> 
             free_bytes=free, total_bytes=total, reserved_bytes=reserved, process_bytes=process
         )
     stats = capable.allocator_stats()
+    if process is not None and process < stats.reserved_bytes:
+        process = None  # In a container the driver may charge this process nothing.
     return Snapshot(
         free_bytes=free,
         total_bytes=total,

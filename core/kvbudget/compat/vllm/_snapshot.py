@@ -86,6 +86,14 @@ class MemorySnapshot:
         )
         return f"{', '.join(known)}, timestamp={self.timestamp}, auto_measure={self.auto_measure}"
 
+    def __copy__(self) -> "MemorySnapshot":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, _memo: object) -> "MemorySnapshot":
+        return self.__copy__()
+
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the open device, which is of no use in another process."""
         state = {name: value for name, value in vars(self).items() if name != "_backend"}
@@ -109,6 +117,8 @@ def blank_like(model: MemorySnapshot) -> MemorySnapshot:
 
 def backend_of(taken: Any) -> Any:
     """Return the device of our snapshot, or of vLLM's own."""
+    if not isinstance(taken, MemorySnapshot) and not hasattr(taken, "device_"):
+        raise InputError(f"the baseline must be a MemorySnapshot, not {taken!r}")
     return taken._backend if isinstance(taken, MemorySnapshot) else backend_for(taken.device_)
 
 
