@@ -211,6 +211,21 @@ def test_a_large_model_is_saved_loaded_copied_and_converted():
     assert cuda.memory_allocated() - before == size // 2
 
 
+def test_a_deep_copy_takes_the_whole_storage_once():
+    whole = mebibytes(32)
+    before = cuda.memory_allocated()
+    first, second = copy.deepcopy([whole[:4], whole[2:6]])
+    assert (cuda.memory_allocated() - before, second.data_ptr() - first.data_ptr()) == (32 * MiB, 2)
+
+
+def test_older_idioms_work():
+    file = io.BytesIO()
+    torch.save(torch.ones(3, 2), file)
+    batch = torch.load(io.BytesIO(file.getvalue()), map_location=lambda data, _: data.cuda())
+    model = nn.DataParallel(nn.LazyLinear(5).cuda(), device_ids=[0])
+    assert model(batch).device == model(batch.cpu()).device == torch.device("cuda:0")
+
+
 def test_checkpointing_lowers_the_peak():
     layers = nn.Sequential(*[nn.Sequential(nn.Tanh(), nn.Dropout()) for _ in range(9)])
     batch, peaks = torch.randn(4 * MiB, device="cuda", requires_grad=True), []

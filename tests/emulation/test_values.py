@@ -84,6 +84,7 @@ def test_random_values_follow_the_seed_and_spare_the_cpus_sequence(fake):
 def test_large_tensors_of_one_value_keep_it(fake):
     ones = torch.ones(4096, 4096, device="cuda")
     assert (ones * 3 + ones).sum().item() == 4 * 4096**2
+    assert (ones @ (2 * ones[:, :100]))[5, 7].item() == 8192
     assert ones.half().mean(0)[:2].tolist() == [1, 1]
     assert torch.equal(torch.ones(4096, 4096).cuda(), ones)
     ones[0] = 2
@@ -122,6 +123,22 @@ def test_routing_on_unknown_scores_is_balanced_and_reading_it_warns(fake):
         assert experts.flatten().bincount().tolist() == [8] * 16
         assert (experts[:, 0] != experts[:, 1]).all()
         assert unknown(1, 1000).argmax(-1).item() == 500
+
+
+def test_unknown_values_count_as_finite_with_a_warning(fake):
+    large = torch.randn(4 * MiB, device="cuda")
+    with pytest.warns(RuntimeWarning, match="count as finite"):
+        assert large.isfinite().all() and not (large.isnan().any() or large.sum().isinf())
+    with pytest.raises(UnsupportedError):
+        bool((large == large.clone()).all())
+    assert torch.full_like(large, math.inf).isinf().all()
+
+
+def test_positions_stay_known_beside_many_small_weights(fake):
+    weights = [torch.randn(1, device="cuda").repeat(MiB) for _ in range(70)]
+    assert torch.arange(MiB, device="cuda").diff().eq(1).all()
+    with pytest.raises(UnsupportedError, match="256 MiB in all"):
+        bool(weights[-1][0] > 0)
 
 
 def test_printing_never_fails_and_takes_no_device_memory(fake):

@@ -62,9 +62,11 @@ class LanguageModel:
 
     def load(self, source: str, revision: str | None, device: str, on_progress: OnProgress) -> None:
         """Read a checkpoint's safetensors, and move them to the device."""
-        options = {"revision": revision, "use_safetensors": True, **self._options}
+        options = {"revision": revision, "use_safetensors": True, "use_kernels": False}
         with _doing(f"load the weights of {source}"):
-            model = self._family.from_pretrained(source, config=self._config, **options)
+            model = self._family.from_pretrained(
+                source, config=self._config, **options, **self._options
+            )
             for parameter in model.parameters():
                 parameter.data = parameter.data.to(device)
                 on_progress(parameter.nbytes)

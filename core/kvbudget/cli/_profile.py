@@ -98,6 +98,8 @@ def _measure(target: str, args: argparse.Namespace) -> Report:
         budget = kv_budget(measured, utilization)
     except InsufficientMemoryError as error:
         return attrs.evolve(report, problem=str(error))
+    if emulated:
+        warn("a fake has no GPU libraries, whose own memory a real device would add to non-torch")
     cache, problem = model.cache_within(budget.available_bytes) if model else (None, None)
     if budget.available_bytes <= 0:
         problem = f"Nothing is left for the cache: {budget}."

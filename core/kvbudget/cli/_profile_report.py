@@ -64,6 +64,5 @@ def show_report(target: str, report: Report) -> None:
     if report.problem:
         out.print(printable(report.problem), soft_wrap=True)
     if report.memory:
-        missing = "Graphs and the GPU libraries' own memory" if report.emulated else "Graphs"
-        note = f"{missing} are not counted; `kvbudget plan` estimates them."
+        note = "This was an eager run, without an engine's own kernels and graphs."
         out.print(note, style="dim", soft_wrap=True)

@@ -132,12 +132,19 @@ def _unscale(gradients: list[torch.Tensor], found_inf: torch.Tensor, scale: torc
             found_inf.copy_(before)
 
 
+def _check_solution(codes: torch.Tensor, caller: str, *, is_matrix: bool) -> None:
+    """A matrix of unknown values counts as one that can be factorized."""
+    if operand(codes).known:
+        aten._linalg_check_errors(codes.cpu(), caller, is_matrix=is_matrix)
+
+
 KERNELS: dict[str, Callable[..., Any]] = {
     "index.Tensor": _index,
     "masked_select": _masked_select,
     "_fused_rms_norm": _rms_norm,
     "_fused_rms_norm_backward": _rms_norm_backward,
     "_grouped_mm": _grouped_mm,
+    "_linalg_check_errors": _check_solution,
     "_amp_foreach_non_finite_check_and_unscale_": _unscale,
 }
 ABOVE_AUTOGRAD: dict[str, Callable[..., Any]] = {

@@ -10,6 +10,7 @@ from kvbudget_fake._emulation.layouts import Layout
 
 LARGEST_BYTES = 4 * MiB
 # Masks and indices decide the shapes of later tensors, so far larger ones are worth computing.
+_INDEX_TYPES = torch.bool, torch.int32, torch.int64
 _LARGEST_INDEX_BYTES = 128 * MiB
 _HOST_BUDGET_BYTES = 256 * MiB
 _ALWAYS_KEPT_BYTES = 64 * KiB
@@ -19,7 +20,7 @@ _ZERO = torch.zeros((), dtype=torch.uint8, device="cpu")
 
 
 def is_small(nbytes: int, dtype: torch.dtype) -> bool:
-    return nbytes <= (_LARGEST_INDEX_BYTES if dtype in (torch.bool, torch.int64) else LARGEST_BYTES)
+    return nbytes <= (_LARGEST_INDEX_BYTES if dtype in _INDEX_TYPES else LARGEST_BYTES)
 
 
 class Contents:
@@ -46,7 +47,9 @@ class Contents:
     def can_hold_data(self, dtype: torch.dtype) -> bool:
         if self.data is not None or self.nbytes <= _ALWAYS_KEPT_BYTES:
             return True
-        return is_small(self.nbytes, dtype) and self.host_bytes + self.nbytes <= _HOST_BUDGET_BYTES
+        # A model's many small weights must not use up the room that its masks and positions need.
+        budget = _HOST_BUDGET_BYTES * (2 if dtype in _INDEX_TYPES else 1)
+        return is_small(self.nbytes, dtype) and self.host_bytes + self.nbytes <= budget
 
     def spell_out(self) -> torch.Tensor:
         """Return the bytes, which the caller may write to."""

@@ -23,9 +23,17 @@ _WIDENED = {
     *("_softmax_backward_data", "_log_softmax_backward_data"),
 }
 _SINGLE_PRECISION_SETTINGS = {"half_to_float": False, "input_dtype": torch.float32}
+_ADD_UP = {"sum", "mm", "bmm"}
 _KEEP_A_UNIFORM_VALUE = {"mean", "amax", "amin", "max", "min", "all", "any"}
 # Operators that choose positions, and which of their results holds the positions.
 _CHOICES = {"topk": 1, "sort": 1, "max": 1, "min": 1, "argmax": 0, "argmin": 0, "multinomial": 0}
+_VERDICTS_IF_FINITE = {
+    "eq": True,
+    "ne": False,
+    "isnan": False,
+    "isposinf": False,
+    "isneginf": False,
+}
 _generator_lock = threading.RLock()
 
 
@@ -87,7 +95,8 @@ class Step:
         for each in outputs:
             if 0 not in each.layout.shape:
                 each.contents.become(None)
-        self._assume(outputs)
+        self._assume_finite(outputs)
+        self._assume_choice(outputs)
 
     def call(self, convert: Callable[[Operand], torch.Tensor] | None = None) -> Any:
         """Run the CPU's kernel."""
@@ -120,12 +129,14 @@ class Step:
         if operator.random or len(outputs) != 1 or not all(each.uniform for each in inputs):
             return False
         (output,) = outputs
-        reduces = operator.name == "sum" or operator.name in _KEEP_A_UNIFORM_VALUE
+        reduces = operator.name in _ADD_UP or operator.name in _KEEP_A_UNIFORM_VALUE
         if not output.nbytes or not output.whole or output.conjugate or output.negative:
             return False
         if any(each.dim() for each in tensors_in(list(self.arguments.values()))):
             return False
-        if not (operator.pointwise or (reduces and inputs[0].nbytes > LARGEST_BYTES)):
+        if not (
+            operator.pointwise or (reduces and max(each.nbytes for each in inputs) > LARGEST_BYTES)
+        ):
             return False
 
         def one_element(operand: Operand) -> torch.Tensor:
@@ -138,6 +149,8 @@ class Step:
             return False
         if operator.name == "sum":
             value = value * (math.prod(inputs[0].layout.shape) // math.prod(output.layout.shape))
+        elif operator.name in _ADD_UP:
+            value = value * inputs[0].layout.shape[-1]
         output.contents.become(value.to(output.layout.dtype))
         return True
 
@@ -159,11 +172,24 @@ class Step:
                 continue
             if isinstance(values, torch.Tensor) and values.shape == result.layout.shape:
                 result.window().copy_(values)
-            else:
+            elif self.operator.name != "native_batch_norm":  # Its spare results go unread.
                 result.contents.become(None)
         return True
 
-    def _assume(self, outputs: list[Operand]) -> None:
+    def _assume_finite(self, outputs: list[Operand]) -> None:
+        """torch's checks for NaN and infinity compare a tensor with itself, or with infinity."""
+        verdict = _VERDICTS_IF_FINITE.get(self.operator.name)
+        if verdict is None or not outputs[0].whole:
+            return
+        tested = self.arguments["self"]
+        other = self.arguments.get("other", tested)
+        infinite = isinstance(other, float) and math.isinf(other)
+        if infinite or (isinstance(other, Operand) and other == tested):
+            answer = verdict != infinite
+            outputs[0].contents.become(torch.tensor(answer, dtype=outputs[0].layout.dtype))
+            outputs[0].contents.assumed = True
+
+    def _assume_choice(self, outputs: list[Operand]) -> None:
         """Deal positions out in turn, so that experts get equal loads.
 
         Dealing starts in the middle, as the first and last tokens of a vocabulary end a text.

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensorConverter
 from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 from torch.utils._device import DeviceContext, _device_constructors
 
@@ -16,7 +17,7 @@ from kvbudget_fake._emulation import autocast, generic_types, kernels, mode, npu
 from kvbudget_fake._emulation.allocator import Allocator
 from kvbudget_fake._emulation.reading import warn
 from kvbudget_fake._emulation.session import Session, open_sessions
-from kvbudget_fake._emulation.tensors import DeviceStorage
+from kvbudget_fake._emulation.tensors import DeviceStorage, is_emulated
 
 if TYPE_CHECKING:
     from kvbudget_fake._device import FakeDevice
@@ -145,10 +146,13 @@ def _wrappers() -> dict[str, object]:
             (0, lambda storage: None, _restore),
             *torch.serialization._package_registry,
         ],
+        "torch.storage._to": _move_storage,
+        "torch._C._scatter": lambda tensor, devices, *_: [tensor.to(each) for each in devices],
         "torch.Generator": generic_types.Generator,
         "torch.Stream": generic_types.Stream,
         "torch.Event": generic_types.Event,
         "torch.compile": _uncompiled,
+        "torch._subclasses.fake_tensor.FakeTensorConverter.from_real_tensor": _trace_host_tensor,
     }
 
 
@@ -169,9 +173,24 @@ def _restore(storage: Any, location: str) -> DeviceStorage | None:
     return DeviceStorage.holding(storage)
 
 
+def _move_storage(storage: Any, device: Any, non_blocking: bool = False) -> Any:
+    if isinstance(storage, DeviceStorage):
+        return storage.cpu() if device.type == "cpu" else storage
+    moved = _restore(storage, str(device))
+    return torch._utils._to(storage, device, non_blocking) if moved is None else moved
+
+
+_from_real_tensor: Callable[..., Any] = FakeTensorConverter.from_real_tensor
 _compile: Callable[..., Any] = torch.compile
 
 
 def _uncompiled(model: Any = None, **options: Any) -> Any:
     warn("torch.compile is off under emulation, so the figures are those of eager mode")
     return _compile(model, **options | {"disable": True})
+
+
+def _trace_host_tensor(converter: Any, tracing: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """A tracer's copy would claim a real CUDA device, on which autograd aborts the process."""
+    if is_emulated(tensor):
+        raise UnsupportedError("emulated tensors cannot be traced or exported; use CPU tensors")
+    return _from_real_tensor(converter, tracing, tensor, *args, **kwargs)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from kvbudget import UnsupportedError
 from kvbudget_fake._emulation import attention, autocast, composites, scratch
 from kvbudget_fake._emulation.contents import is_small
 from kvbudget_fake._emulation.launching import launch, submit
@@ -26,6 +27,8 @@ _FUSED_ON_A_GPU = (
 
 
 def _general(overload: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if overload.namespace in ("c10d", "_c10d_functional"):
+        raise UnsupportedError("collectives on the device are not emulated; use CPU tensors")
     operator = describe(overload)
     if operator.neutral_kernel is not None:
         return overload._op_dk(operator.neutral_kernel, *args, **kwargs)
@@ -62,6 +65,7 @@ def _set_tensor(tensor: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
 def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
     if not isinstance(source, torch.Tensor):
         source = torch.tensor(source, dtype=target.dtype)
+    source = source.detach()  # A subclass may guard its shape.
     source.expand(target.shape)  # Raises torch's own error if the shapes do not fit.
     scratch.stage_copy(target, source)
     if target.is_cpu:

@@ -5,6 +5,7 @@ torch switches a mode off while it handles a call, so its own Python sees only t
 
 import copy
 import functools
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
+from kvbudget import UnsupportedError
 from kvbudget_fake._emulation.naming import CARRIER, device_named, names_npu, to_carrier
 from kvbudget_fake._emulation.session import current_session, open_sessions
 from kvbudget_fake._emulation.tensors import is_emulated, operand
@@ -73,11 +75,12 @@ def _set_data(function: Handler, tensor: Tensor, value: Tensor) -> None:
     if not isinstance(value, Tensor) or is_emulated(tensor) == is_emulated(value):
         function(tensor, value)
         return
-    gradient = tensor.grad if tensor.is_leaf else None
-    torch._C._swap_tensor_impl(tensor, value.detach().requires_grad_(tensor.requires_grad))
-    for hooks in "_backward_hooks", "_post_accumulate_grad_hooks":
-        if getattr(tensor, hooks) is not None:
-            setattr(tensor, hooks, getattr(tensor, hooks))
+    with torch._C.DisableTorchFunctionSubclass():  # A lazy module's parameters refuse all this.
+        gradient = tensor.grad if tensor.is_leaf else None
+        torch._C._swap_tensor_impl(tensor, value.detach().requires_grad_(tensor.requires_grad))
+        for hooks in "_backward_hooks", "_post_accumulate_grad_hooks":
+            if getattr(tensor, hooks) is not None:
+                setattr(tensor, hooks, getattr(tensor, hooks))
     if gradient is not None:
         _set_data(function, gradient, gradient.to(value.device, value.dtype))
         tensor.grad = gradient
@@ -181,6 +184,8 @@ class DeviceNames(TorchFunctionMode):  # type: ignore[misc]
             return function(*args, **kwargs)
         except (RuntimeError, TypeError) as error:
             if error.args and isinstance(message := error.args[0], str):
+                if re.search("'(Sparse|Quantized|NestedTensor).*Lazy' backend", message):
+                    raise UnsupportedError("only dense tensors are emulated") from None
                 shown = str(current_session().torch_device)
                 error.args = message.replace(str(CARRIER), shown), *error.args[1:]
             raise

@@ -84,6 +84,7 @@ def patches() -> dict[str, object]:
 
     return {
         "torch.npu": _namespace(),
+        "torch._utils._get_current_device_index": lambda: 0,
         "torch.Tensor.npu": lambda *args, **kwargs: mode.move("npu", *args, **kwargs),
         "torch.Tensor.is_npu": property(lambda tensor: tensor.device.type == "npu"),
         "torch.nn.Module.npu": move_module,

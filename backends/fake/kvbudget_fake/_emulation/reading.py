@@ -11,7 +11,10 @@ from kvbudget_fake._emulation.contents import Operand
 from kvbudget_fake._emulation.session import current_session
 
 _GO_BETWEENS = "torch", "kvbudget_fake", "contextlib"
-_WHY_UNKNOWN = "the emulated device keeps no values for tensors above 4 MiB, or computed from them"
+_WHY_UNKNOWN = (
+    "the emulated device keeps no values for tensors above 4 MiB, beyond 256 MiB in all, or "
+    "computed from such tensors"
+)
 
 
 def require_values(operands: Iterable[Operand], purpose: str) -> None:
@@ -32,7 +35,10 @@ def host_values(source: Operand, purpose: str) -> torch.Tensor:
         return torch.tensor(torch.nan).to(dtype).expand(source.layout.shape)
     require_values([source], purpose)
     if source.contents.assumed:
-        warn(f"{purpose} gives an assumed value: a choice among unknown values was made up")
+        warn(
+            f"{purpose} gives an assumed value: unknown ones count as finite, and choices among "
+            "them are made up"
+        )
     return source.read()
 
 

@@ -150,6 +150,10 @@ def patches(session: Session) -> dict[str, object]:
         "graphs._cuda_isCurrentStreamCapturing": lambda: session.capture is not None,
         "graphs._graph_pool_handle": graphs.new_pool_id,
         "graphs.graph.default_capture_stream": None,
+        # torch's own classes, which may have been imported before the block, make these as well.
+        "Stream.__new__": lambda _, *args, **kwargs: Stream(*args, **kwargs),
+        "Event.__new__": lambda _, *args, **kwargs: Event(*args, **kwargs),
+        "CUDAGraph.__new__": lambda _, *args, **kwargs: graphs.Graph(*args, **kwargs),
         **dict.fromkeys(["Stream", "streams.Stream"], Stream),
         **dict.fromkeys(["Event", "streams.Event"], Event),
         **dict.fromkeys(["CUDAGraph", "graphs.CUDAGraph"], graphs.Graph),

@@ -1,0 +1,235 @@
+"""`kvbudget profile`, on the fake."""
+
+import gc
+import json
+import sys
+
+import pytest
+
+from kvbudget import GiB, MiB, Profile
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+DENSE = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 32000,
+    "max_position_embeddings": 4096,
+    "tie_word_embeddings": False,
+    "torch_dtype": "bfloat16",
+}
+EXPERTS = {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]}
+EXPERTS |= {"num_local_experts": 8, "num_experts_per_tok": 2}
+TINY = {"hidden_size": 64, "intermediate_size": 128, "vocab_size": 512}
+TINY |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+L4 = "--device", "fake:l4"
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """Each reading collects garbage, which is slow among torch's and transformers' objects."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.fixture
+def model(tmp_path):
+    def write(name="model", **changes):
+        (tmp_path / name).mkdir(exist_ok=True)
+        (tmp_path / name / "config.json").write_text(json.dumps(DENSE | changes))
+        return tmp_path / name
+
+    return write
+
+
+def sizes(result):
+    return {name: figure["bytes"] for name, figure in result.json["memory"].items()}
+
+
+def check_weights_against_plan(cli, name, device):
+    measured = cli("profile", name, "--device", device, "--json")
+    planned = cli("plan", name, "--device", device, "--json")
+    assert measured.code == planned.code == 0
+    assert sizes(measured)["weights"] == pytest.approx(sizes(planned)["weights"], rel=0.01)
+    assert measured.json["cache"]["block_bytes"] == planned.json["cache"]["block_bytes"]
+
+
+@pytest.mark.parametrize("device", ["fake:l4", "fake:ascend-910b-64gb"])
+@pytest.mark.parametrize("changes", [{}, EXPERTS], ids=["dense", "experts"])
+def test_weights_agree_with_the_plan(cli, model, changes, device):
+    check_weights_against_plan(cli, model(**changes), device)
+
+
+@pytest.mark.parametrize("name", ["meta-llama--Meta-Llama-3.1-70B", "Qwen--Qwen3-30B-A3B"])
+def test_weights_of_large_real_configs_agree_with_the_plan(cli, shared, name):
+    check_weights_against_plan(cli, shared / "data" / "models" / name, "fake:256GiB")
+
+
+@pytest.mark.hub
+def test_a_hub_model_is_loaded_and_agrees_with_the_plan(cli):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    planned = cli("plan", name, *L4, "--json")
+    if planned.code == 2:
+        pytest.skip(planned.err)
+    loaded = cli("profile", name, *L4, "--load-format", "safetensors", "--json")
+    assert sizes(loaded)["weights"] == pytest.approx(sizes(planned)["weights"], rel=0.01)
+
+
+def test_the_figures_add_up_and_the_blocks_fill_the_budget(cli, model):
+    result = cli("profile", model(), *L4, "--gpu-memory-utilization", "0.5", "--json")
+    memory, cache = sizes(result), result.json["cache"]
+    total, requested = memory.pop("total"), memory.pop("requested")
+    assert sum(memory.values()) == requested == pytest.approx(total / 2, abs=1)
+    assert cache["num_blocks"] == memory["kv_cache"] // cache["block_bytes"]
+    assert "loading dummy weights" in result.err
+    shown = cli("profile", model(), *L4, "--gpu-memory-utilization", "0.5")
+    assert f"{cache['num_blocks']:,} blocks of {cache['block_size']} tokens" in shown.out
+
+
+def test_activations_follow_the_batch_whether_or_not_requests_divide_it(cli, model):
+    def activations(tokens, requests):
+        batch = "--max-num-batched-tokens", tokens, "--max-num-seqs", requests
+        return sizes(cli("profile", model(), *L4, *batch, "--json"))["activations"]
+
+    assert activations(8192, 100) == pytest.approx(activations(8192, 1), rel=0.02)
+    assert activations(8192, 1) == pytest.approx(2 * activations(4096, 1), rel=0.05)
+
+
+def test_a_checkpoint_takes_what_dummy_weights_take(cli, model):
+    folder = model(**TINY, tie_word_embeddings=True)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    real, dummy = (
+        cli("profile", folder / "config.json", *L4, "--load-format", kind, "--json")
+        for kind in ("safetensors", "dummy")
+    )
+    assert sizes(real)["weights"] == sizes(dummy)["weights"] > 0
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    refused = cli("profile", folder, *L4, "--load-format", "safetensors")
+    assert refused.code == 2 and "could not load the weights" in refused.err
+
+
+def test_plan_reads_a_saved_profile_only_for_the_same_model_and_batch(cli, model, tmp_path):
+    file = tmp_path / "saved.json"
+    measured = cli("profile", model(), *L4, "--save", file, "--json")
+    planned = cli("plan", model(), *L4, "--profile", file, "--json")
+    for name in "weights", "activations", "non_torch":
+        assert sizes(planned)[name] == sizes(measured)[name]
+    for other in [
+        [model("other", num_hidden_layers=3)],
+        [model(), "--max-num-batched-tokens", 4096],
+        [model(), "--max-num-seqs", 7],
+        [model(), "--dtype", "float16"],
+        [model(), "--tensor-parallel-size", 2],
+    ]:
+        refused = cli("plan", *other, *L4, "--profile", file)
+        assert refused.code == 2 and "the profile was measured" in refused.err
+
+
+@pytest.mark.parametrize(
+    ("device", "flags", "problem"),
+    [
+        ("fake:1GiB", [], "out of memory"),
+        ("fake:4GiB", ["--gpu-memory-utilization", "0.25"], "Nothing is left"),
+        ("fake:4GiB", ["--hf-overrides", '{"max_position_embeddings": 1000000}'], "the longest"),
+    ],
+)
+def test_not_fitting_is_a_result(cli, model, device, flags, problem):
+    result = cli("profile", model(), "--device", device, *flags, "--json")
+    assert (result.code, result.json["fits"]) == (1, False)
+    assert problem in result.json["problem"]
+    assert problem in " ".join(cli("profile", model(), "--device", device, *flags).out.split())
+
+
+def test_a_model_that_only_transformers_knows_gets_a_budget_without_blocks(cli, model):
+    folder = model(model_type="mamba", architectures=["MambaForCausalLM"], **TINY)
+    result = cli("profile", folder, *L4, "--max-num-batched-tokens", 512, "--json")
+    assert (result.code, result.json["cache"]) == (0, None)
+    assert sizes(result)["kv_cache"] > 19 * GiB and "blocks are not counted" in result.err
+
+
+def test_a_repositorys_own_code_and_kernels_are_left_alone(cli, model):
+    own = {"auto_map": {"AutoModelForCausalLM": "own.Model"}, "attn_implementation": "some/kernel"}
+    (model() / "own.py").write_text("raise SystemExit('it ran')")
+    assert cli("profile", model(**own), *L4).code == 0
+    refused = cli("profile", model(**own, model_type="own"), *L4)
+    assert refused.code == 2 and "own code is never run" in refused.err
+
+
+@pytest.mark.parametrize(
+    ("changes", "flags", "cause"),
+    [
+        ({}, ["-tp", "2"], "--tensor-parallel-size cannot be profiled"),
+        ({}, ["--gpu-memory-utilization", "90"], "--gpu-memory-utilization"),
+        ({}, ["--save", "missing/saved.json"], "folder that exists"),
+        ({}, ["extra"], "name one model"),
+        ({}, ["--device", "fake:nonesuch"], "unknown card"),
+        ({"quantization_config": {"quant_method": "fp8"}}, [], "quantized"),
+        ({"model_type": "mamba", "num_hidden_layers": 10**8}, [], "4,096"),
+    ],
+)
+def test_bad_input_is_refused_in_one_line_before_loading(cli, model, changes, flags, cause):
+    result = cli("profile", model(**changes), *L4, *flags)
+    assert (result.code, result.out, result.err.count("\n")) == (2, "", 1)
+    assert cause in result.err
+
+
+WORKLOADS = """
+import torch, kvbudget
+
+MiB = 1 << 20
+table = torch.empty(16 * MiB, device="cuda")
+
+def spike():
+    print("running")
+    torch.empty(256 * MiB, device="cuda")
+
+def load(device):
+    weights = torch.empty(128 * MiB, device=device)
+    return lambda: (weights * 2, kvbudget.open_device().malloc(32 * MiB))
+
+def broken():
+    return {}["key"]
+"""
+
+
+@pytest.fixture
+def workloads(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "own_workloads.py").write_text(WORKLOADS)
+    yield
+    sys.modules.pop("own_workloads", None)
+
+
+@pytest.mark.parametrize("source", ["own_workloads", "own_workloads.py"])
+def test_a_function_is_the_batch_and_its_modules_tensors_are_weights(cli, workloads, source):
+    result = cli("profile", f"{source}:spike", *L4, "--json", "--save", "saved.json")
+    assert (sizes(result)["weights"], sizes(result)["activations"]) == (64 * MiB, GiB)
+    assert Profile.load("saved.json").transient_bytes == GiB
+
+
+def test_a_function_that_returns_a_function_is_a_loader(cli, workloads):
+    memory = sizes(cli("profile", "own_workloads:load", *L4, "--json"))
+    expected = {"weights": 576 * MiB, "activations": 512 * MiB, "non_torch": 32 * MiB}
+    assert {name: memory[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["own_workloads:broken"], "own_workloads.py:16 (KeyError: 'key')"),
+        (["own_workloads:absent"], "no function named absent"),
+        (["absent:run"], "No module named 'absent'"),
+        (["own_workloads:spike", "--max-num-seqs", "4"], "no effect on your own function"),
+    ],
+)
+def test_a_failing_function_is_reported_in_one_line(cli, workloads, words, cause):
+    result = cli("profile", *words, *L4)
+    assert (result.code, result.err.count("\n")) == (2, 1) and cause in result.err
