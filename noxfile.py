@@ -64,6 +64,7 @@ def hardware(session):
     """Test the accelerator that the active environment drives, and record its readings."""
     session.run("python", "-m", "tests.hardware.record")
     session.run("python", "-m", "pytest", "-m", "hardware", *_VENDOR_TESTS, *session.posargs)
+    session.run("python", "-m", "pytest", "tests/hardware/test_replay.py")
 
 
 @nox.session

@@ -15,15 +15,14 @@ import kvbudget
 from kvbudget import MiB
 from kvbudget_fake import FakeDevice
 from tests.backends.operations import SCENARIOS, STREAMS, Player, generate
-from tests.backends.vendors import in_fresh_process
+from tests.backends.vendors import VENDORS, in_fresh_process
 
 
 def record(backend, *, seeds, steps):
     """Play every scenario on a real allocator, which reads its settings once in a process."""
-    variable = f"PYTORCH_{'NPU' if backend == 'ascend' else 'CUDA'}_ALLOC_CONF"
     runs = []
     for settings, names in itertools.groupby(SCENARIOS, key=_torch_settings):
-        variables = {variable: settings} if settings else {}
+        variables = {VENDORS[backend].settings_variable: settings} if settings else {}
         runs += in_fresh_process(_record_here, backend, list(names), seeds, steps, **variables)
     return runs
 

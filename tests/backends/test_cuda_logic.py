@@ -191,6 +191,16 @@ def test_pluggable_allocator_leaves_counters_unknown(torch):
         open_gpu().reserved()
 
 
+def test_async_allocator_has_counters_but_no_graph_pools(torch):
+    torch.cuda.allocator = "cudaMallocAsync"
+    just_reset = {"all": {"current": GiB, "peak": 0}}
+    torch.cuda.memory_stats_as_nested_dict = Mock(
+        return_value={"allocated_bytes": just_reset, "reserved_bytes": just_reset}
+    )
+    assert kvbudget.profile(open_gpu(), lambda: None).transient_bytes == 0
+    assert "torch's own allocator" in why_no(Capability.GRAPH_CAPTURE)
+
+
 def test_allocator_that_refuses_its_statistics_leaves_them_unknown(torch):
     torch.cuda.memory_stats_as_nested_dict = Mock(side_effect=RuntimeError("no stats\nAdvice"))
     assert why_no(Capability.ALLOCATOR_STATS) == "torch gives no statistics: no stats"

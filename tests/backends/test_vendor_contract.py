@@ -6,20 +6,20 @@ import pytest
 
 import kvbudget
 from kvbudget import Capability, GiB, MiB
-from kvbudget.conformance import ConformanceSuite
+from kvbudget.conformance import ConformanceSuite, check_device
 from tests.backends.vendors import (
+    CUDA,
     ON_ASCEND_STANDIN,
     ON_CUDA_STANDIN,
     ON_HARDWARE,
+    in_fresh_process,
     neighbour_on,
     over_standin,
     run_on,
 )
-from tests.backends.workloads import profile_spike, profiles_beside
+from tests.backends.workloads import PAGE, profile_spike, profiles_beside
 
 pytestmark = run_on(ON_ASCEND_STANDIN, ON_CUDA_STANDIN, ON_HARDWARE)
-
-PAGE = 2 * MiB
 
 
 class TestConformance(ConformanceSuite):
@@ -41,6 +41,31 @@ def test_spike_with_raw_growth(vendor, device):
     assert measured.peak_increase_bytes == measured.transient_bytes == GiB + vendor.padding_bytes
     # aclrtMalloc adds 32 bytes, which may cost a further page.
     assert 0 <= measured.non_torch_bytes - 256 * MiB <= (PAGE if vendor.padding_bytes else 0)
+
+
+def measure_with_other_settings(backend):
+    device = kvbudget.open_device(f"{backend}:0")
+    measured = profile_spike(device)
+    failures = [result for result in check_device(device) if result.outcome == "failed"]
+    return {
+        "transient_bytes": measured.transient_bytes,
+        "non_torch_bytes": measured.non_torch_bytes,
+        "failures": list(map(str, failures)),
+        "graphs": Capability.GRAPH_CAPTURE in kvbudget.capabilities(device),
+    }
+
+
+@pytest.mark.parametrize("settings", ["expandable_segments:True", "backend:cudaMallocAsync"])
+def test_other_allocators_conform_and_measure_the_spike(vendor, settings):
+    if "cuda" in settings and vendor is not CUDA:
+        pytest.skip("only CUDA has this allocator")
+    variables = {vendor.settings_variable: settings}
+    assert in_fresh_process(measure_with_other_settings, vendor.backend, **variables) == {
+        "transient_bytes": GiB + vendor.padding_bytes,
+        "non_torch_bytes": pytest.approx(256 * MiB, abs=PAGE),
+        "failures": [],
+        "graphs": "Async" not in settings,
+    }
 
 
 def test_statistics_are_torchs_own(device, cleanup):

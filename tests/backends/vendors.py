@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[2]
 class Vendor:
     backend: str
     visibility_variable: str
+    settings_variable: str
     out_of_memory_code: int
     padding_bytes: int
 
@@ -26,15 +27,18 @@ class Vendor:
 CUDA = Vendor(
     backend="cuda",
     visibility_variable="CUDA_VISIBLE_DEVICES",
+    settings_variable="PYTORCH_CUDA_ALLOC_CONF",
     out_of_memory_code=2,
     padding_bytes=0,
 )
 ASCEND = Vendor(
     backend="ascend",
     visibility_variable="ASCEND_RT_VISIBLE_DEVICES",
+    settings_variable="PYTORCH_NPU_ALLOC_CONF",
     out_of_memory_code=207001,
     padding_bytes=512,
 )
+VENDORS = {vendor.backend: vendor for vendor in (CUDA, ASCEND)}
 
 ON_ASCEND_STANDIN = pytest.param(ASCEND, id="ascend", marks=pytest.mark.ascend_standin)
 ON_CUDA_STANDIN = pytest.param(CUDA, id="cuda", marks=pytest.mark.cuda_standin)
@@ -53,7 +57,7 @@ def over_standin():
 def installed_accelerator():
     """The vendor whose real device is in this machine, or None."""
     present = {status.name for status in kvbudget.list_backends() if status.devices}
-    return next((vendor for vendor in (CUDA, ASCEND) if vendor.backend in present), None)
+    return next((vendor for name, vendor in VENDORS.items() if name in present), None)
 
 
 def in_fresh_process(function, *arguments, **variables):

@@ -5,6 +5,8 @@ from contextlib import ExitStack
 import kvbudget
 from kvbudget import GiB, MiB
 
+PAGE = 2 * MiB
+
 
 def profile_spike(device):
     """512 MiB of weights, then a 1 GiB spike during which 256 MiB is taken outside the cache."""

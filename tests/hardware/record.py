@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import attrs
@@ -11,10 +12,9 @@ import kvbudget
 from kvbudget import GiB, KiB, MiB
 from tests.backends import recordings
 from tests.backends.vendors import in_fresh_process, installed_accelerator, neighbour_on
-from tests.backends.workloads import profile_spike, profiles_beside, raw_costs
+from tests.backends.workloads import PAGE, profile_spike, profiles_beside, raw_costs
 
 READINGS = Path(__file__).with_name("readings")
-FORMAT = 1
 
 RAW_SERIES = (
     [1] * 3,
@@ -23,10 +23,20 @@ RAW_SERIES = (
     [MiB] * 5,
     [MiB + 1] * 3,
     [MiB + 1, 512 * KiB, 512 * KiB],
-    [2 * MiB, 2 * MiB + 1, 3 * MiB, 3 * MiB, 512 * KiB, 33 * MiB, GiB + 1],
+    [2 * MiB, 2 * MiB + 1, 3 * MiB, 3 * MiB, 33 * MiB, GiB + 1, 4 * GiB],
 )
 # Kernels in each graph, and how many such graphs.
 GRAPH_SERIES = ((1, 1), (1, 64), (100, 32), (1000, 16))
+
+
+def unallocatable_bytes(device):
+    """The part of free memory that the driver will not hand out."""
+    free, _ = device.mem_get_info()
+    for size in range(free // PAGE * PAGE, 0, -PAGE):
+        with suppress(kvbudget.DeviceOutOfMemoryError):
+            device.free(device.malloc(size))
+            return free - size
+    return free
 
 
 def read_card(backend):
@@ -34,12 +44,12 @@ def read_card(backend):
 
     device = kvbudget.open_device(f"{backend}:0")
     card = {
-        "format": FORMAT,
         "backend": backend,
         "torch": torch.__version__,
         "info": attrs.asdict(device.describe()),
         "at_start": attrs.asdict(kvbudget.snapshot(device)),
         "raw": [{"sizes": sizes, "falls": raw_costs(device, sizes)} for sizes in RAW_SERIES],
+        "unallocatable_bytes": unallocatable_bytes(device),
         "profiles": {"spike": json.loads(profile_spike(device).to_json())},
     }
     if device.process_bytes() is not None:
@@ -88,7 +98,6 @@ def main():
         return
     card = in_fresh_process(read_card, vendor.backend)
     card["kernels"] = in_fresh_process(read_kernels_and_graphs, vendor.backend)
-
     READINGS.mkdir(exist_ok=True)
     name = re.sub(r"\W+", "-", card["info"]["name"].lower())
     (READINGS / f"{name}.json").write_text(json.dumps(card, indent=1) + "\n")

@@ -1,4 +1,4 @@
-"""What needs a real driver: kernels, real graphs and the driver's own allocator."""
+"""What needs a real driver: kernels, and graphs that hold them."""
 
 import ctypes
 import json
@@ -8,10 +8,8 @@ import sys
 import pytest
 
 import kvbudget
-from kvbudget import GiB, MiB
-from kvbudget.conformance import check_device
+from kvbudget import MiB
 from tests.backends.vendors import CUDA, ON_HARDWARE, in_fresh_process, run_on
-from tests.backends.workloads import profile_spike
 
 pytestmark = run_on(ON_HARDWARE)
 
@@ -82,16 +80,3 @@ def test_listing_agrees_with_the_open_device(vendor, device):
     report = subprocess.check_output([sys.executable, "-m", "kvbudget", "devices", "--json"])
     (backend,) = (each for each in json.loads(report)["backends"] if each["name"] == vendor.backend)
     assert backend["devices"][0]["total_bytes"] == device.mem_get_info()[1]
-
-
-def measure_with_other_settings():
-    device = kvbudget.open_device("cuda:0")
-    measured = profile_spike(device)
-    failures = [result for result in check_device("cuda:0") if result.outcome == "failed"]
-    return measured.transient_bytes, measured.non_torch_bytes, list(map(str, failures))
-
-
-@pytest.mark.parametrize("settings", ["backend:cudaMallocAsync", "expandable_segments:True"])
-def test_other_allocators_conform_and_measure_the_spike(cuda_only, settings):
-    found = in_fresh_process(measure_with_other_settings, PYTORCH_CUDA_ALLOC_CONF=settings)
-    assert found == [GiB, pytest.approx(256 * MiB, abs=2 * MiB), []]

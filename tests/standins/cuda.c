@@ -75,6 +75,62 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMe
   return memmove(to, from, size), cudaSuccess;
 }
 
+/* The driver's own pool, behind `backend:cudaMallocAsync`. It keeps freed memory until trimmed, but
+ * never uses it again. As the header says, a reset puts a high watermark at zero. */
+struct CUmemPoolHandle_st {
+  uint64_t figures[cudaMemPoolAttrUsedMemHigh + 1];
+  struct lent {
+    void *pointer;
+    size_t size;
+    int freed;
+    struct lent *next;
+  } *lent;
+};
+static struct CUmemPoolHandle_st pools[CARDS];
+static void count(cudaMemPool_t pool, enum cudaMemPoolAttr current, int64_t change) {
+  uint64_t *figure = pool->figures + current, *high = figure + 1;
+  if ((*figure += change) > *high && change > 0) *high = *figure;
+}
+cudaError_t cudaDeviceGetDefaultMemPool(cudaMemPool_t *pool, int index) {
+  return *pool = pools + visible_card(VISIBLE, index), cudaSuccess;
+}
+cudaError_t cudaMemPoolGetAttribute(cudaMemPool_t pool, enum cudaMemPoolAttr which, void *value) {
+  return *(uint64_t *)value = pool->figures[which], cudaSuccess;
+}
+cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t pool, enum cudaMemPoolAttr which, void *value) {
+  return pool->figures[which] = 0, cudaSuccess;
+}
+cudaError_t cudaMallocAsync(void **out, size_t size, cudaStream_t stream) {
+  if (cudaMalloc(out, size)) return last_error;
+  cudaMemPool_t pool = pools + card();
+  struct lent *lent = malloc(sizeof *lent);
+  *lent = (struct lent){*out, size, 0, pool->lent};
+  pool->lent = lent;
+  count(pool, cudaMemPoolAttrUsedMemCurrent, size);
+  return count(pool, cudaMemPoolAttrReservedMemCurrent, size), cudaSuccess;
+}
+cudaError_t cudaFreeAsync(void *pointer, cudaStream_t stream) {
+  struct lent *lent = pools[card()].lent;
+  while (lent->pointer != pointer) lent = lent->next;
+  lent->freed = 1;
+  return count(pools + card(), cudaMemPoolAttrUsedMemCurrent, -lent->size), cudaSuccess;
+}
+cudaError_t cudaMemPoolTrimTo(cudaMemPool_t pool, size_t keep) {
+  for (struct lent *lent = pool->lent; lent; lent = lent->next)
+    if (lent->freed && card_release(lent->pointer))
+      count(pool, cudaMemPoolAttrReservedMemCurrent, -lent->size);
+  return cudaSuccess;
+}
+cudaError_t cudaDeviceGetGraphMemAttribute(int index, enum cudaGraphMemAttributeType which,
+                                           void *value) {
+  return *(uint64_t *)value = 0, cudaSuccess;
+}
+cudaError_t cudaDeviceSetGraphMemAttribute(int index, enum cudaGraphMemAttributeType which,
+                                           void *value) {
+  return cudaSuccess;
+}
+cudaError_t cudaDeviceGraphMemTrim(int index) { return cudaSuccess; }
+
 /* Streams are always idle. A stream's handle points to the number of its capture, or to zero. */
 struct CUstream_st {
   unsigned long long capture;

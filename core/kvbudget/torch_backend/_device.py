@@ -117,15 +117,19 @@ class TorchDevice:
         if Capability.ALLOCATOR_STATS in self._missing:
             require(self, Capability.ALLOCATOR_STATS)
         # The flat `memory_stats`, behind `memory_reserved` and the like, costs six times as much.
-        stats = self.runtime.memory_stats_as_nested_dict(self.index)
+        try:
+            stats = self.runtime.memory_stats_as_nested_dict(self.index)
+        except RuntimeError as error:
+            raise self._translated(error) from error
         if not stats:
             return _NO_STATS
         allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
         return AllocatorStats(
             allocated_bytes=allocated["current"],
             reserved_bytes=reserved["current"],
-            peak_allocated_bytes=allocated["peak"],
-            peak_reserved_bytes=reserved["peak"],
+            # A pool that the driver keeps has its peaks reset to zero, not to the current level.
+            peak_allocated_bytes=max(allocated["peak"], allocated["current"]),
+            peak_reserved_bytes=max(reserved["peak"], reserved["current"]),
         )
 
     def reset_peaks(self) -> None:
@@ -221,14 +225,17 @@ class TorchDevice:
             with self.torch_device():
                 yield
         except RuntimeError as error:
-            message, code = f"{self._name}: {first_line(error)}", self.error_code(error)
-            # Only the allocator raises torch's own type; a context or a graph gives the code.
-            by_code = code is not None and code == self.out_of_memory_code
-            if by_code or isinstance(error, import_module("torch").OutOfMemoryError):
-                raise DeviceOutOfMemoryError(
-                    message, code=self.out_of_memory_code, requested_bytes=requested_bytes
-                ) from error
-            raise DeviceError(message, code=code) from error
+            raise self._translated(error, requested_bytes) from error
+
+    def _translated(self, error: RuntimeError, requested_bytes: int | None = None) -> DeviceError:
+        message, code = f"{self._name}: {first_line(error)}", self.error_code(error)
+        # Only the allocator raises torch's own type; a context or a graph gives the code.
+        by_code = code is not None and code == self.out_of_memory_code
+        if by_code or isinstance(error, import_module("torch").OutOfMemoryError):
+            return DeviceOutOfMemoryError(
+                message, code=self.out_of_memory_code, requested_bytes=requested_bytes
+            )
+        return DeviceError(message, code=code)
 
     @cached_property
     def _missing(self) -> dict[Capability, str]:
@@ -246,13 +253,17 @@ class TorchDevice:
                     probe()
                 except CapabilityError as error:
                     missing |= dict.fromkeys(capabilities, str(error))
-        if Capability.ALLOCATOR_STATS in missing:
+        # The driver's own pool gives a graph its memory at launch, so capture would seem free.
+        if Capability.ALLOCATOR_STATS in missing or self._allocator_name() != "native":
             missing.setdefault(Capability.GRAPH_CAPTURE, "graph pools need torch's own allocator")
         return missing
 
+    def _allocator_name(self) -> str:
+        return getattr(self.runtime, "get_allocator_backend", lambda: "native")()
+
     def _check_counters(self) -> None:
         # Asking a pluggable allocator for its statistics aborts the process in torch_npu.
-        if getattr(self.runtime, "get_allocator_backend", str)() == "pluggable":
+        if self._allocator_name() == "pluggable":
             raise CapabilityError("a pluggable allocator keeps no statistics")
         for variable in self.no_caching_variables:
             if os.environ.get(variable) == "1":
