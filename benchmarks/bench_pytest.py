@@ -22,6 +22,7 @@ def _seconds(folder: str, *options: str) -> float:
 def measure() -> list[tuple[str, float, str]]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "test_one.py").write_text("def test_one():\n    assert 1 + 1 == 2\n")
+        _seconds(folder, "-p", "kvbudget", "--fake-device=1GiB")  # Fails unless the plugin loads.
         rounds = [(_seconds(folder, "-p", "kvbudget"), _seconds(folder)) for _ in range(ROUNDS)]
     loaded, absent = map(min, zip(*rounds, strict=True))
     return [("pytest start-up with the plugin unused / without it", loaded / absent, "<= 1.1")]

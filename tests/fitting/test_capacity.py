@@ -79,6 +79,13 @@ def test_a_torch_test_that_only_logs_the_cards_size_takes_one_run(cli, script):
     assert figures(found, "least", "safe_from", "runs") == (4 * GiB, 4 * GiB, 1)
 
 
+def test_a_safe_capacity_that_takes_too_long_is_labelled(fit, monkeypatch):
+    monkeypatch.setattr("kvbudget.fitting._capacity._SAFE_FROM_SHARE", 0)
+    found = fit(NOT_MONOTONIC)
+    assert figures(found, "status", "least", "safe_from") == ("found", 1600 * MiB, 2500 * MiB)
+    assert "not exact" in found["notes"][0]
+
+
 def test_a_card_that_is_too_small_is_a_sound_no(cli, script):
     result = cli("fit", "--device", "fake:1GiB", *script(OPENING + NOT_MONOTONIC))
     assert result.code == 1

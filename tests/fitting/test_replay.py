@@ -1,5 +1,6 @@
 """Replay against brute force: the same calls on a real fake of every capacity."""
 
+import math
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from kvbudget import DeviceOutOfMemoryError, GiB, KiB, MiB
-from kvbudget.fitting._replay import possible_capacities, safe_capacities
+from kvbudget.fitting._replay import least_capacity, safe_capacity
 from kvbudget_fake import FakeDevice
 from kvbudget_fake._events import observer_makers
 from kvbudget_fake._fitting.recorder import Recorder
@@ -88,8 +89,9 @@ def recorded(program, card):
 def test_replay_agrees_with_brute_force(steps, card):
     program = [("allocate", 1), ("undo", 0), ("empty", 0), *steps]
     with recorded(program, card) as recording:
-        *_, safe_from = safe_capacities(recording)
-        *_, least = possible_capacities(recording, safe_from)
+        least = least_capacity(recording, math.inf, print)
+        safe_from = safe_capacity(recording, 8 * GiB, math.inf, print)
+        assert safe_capacity(recording, least, math.inf, print) == safe_from
         top = max(recording.levels) + 10 * GRAIN
     capacities = range(card.get("context_bytes", GRAIN), top, GRAIN)
     passing = [capacity for capacity in capacities if fits(program, capacity, card)]

@@ -107,5 +107,5 @@ def test_an_interrupt_prints_what_is_known_and_leaves_nothing(tmp_path, number):
         time.sleep(0.2)
         fit.send_signal(number)
         found = json.load(fit.stdout)
-    assert (fit.returncode, found["status"], found["passed_at"]) == (130, "interrupted", 24 * GiB)
+    assert (fit.returncode, found["status"], found["passed_at"]) == (130, "interrupted", 12 * GiB)
     assert survivors(tmp_path) == []

@@ -65,6 +65,16 @@ def test_an_unrelated_failure_stops_the_search_with_its_output(search):
     assert found["failed_at"] <= GiB < 8 * GiB < found["passed_at"]
 
 
+def test_a_chance_failure_far_above_the_answer_is_not_believed(search, tmp_path):
+    first_time_near_6_gib = f"[ $N -gt {5 * GiB} -a $N -lt {7 * GiB} ] && mkdir {tmp_path}/once"
+    result = search(f"if [ $N -lt {4 * GiB} ] || {{ {first_time_near_6_gib}; }}; then {SHORT}; fi")
+    assert (result.code, result.json["status"], result.json["least"]) == (2, "flaky", None)
+
+
+def test_a_value_that_is_too_small_may_be_reported_as_exhaustion(search):
+    assert search(f"[ $N -ge {20 * GiB} ] || {{ {FULL}; }}").json["least"] == 20 * GiB
+
+
 def test_a_flaky_command_fails_the_confirming_run(search, tmp_path):
     seen_before = f"! mkdir {tmp_path}/$N"
     result = search(f"if [ $N -lt {4 * GiB} ] || {seen_before}; then {SHORT}; fi")

@@ -64,7 +64,9 @@ def _use_card(config: pytest.Config, card: str | None) -> None:
 
 def pytest_report_header(config: pytest.Config) -> str | None:
     card = config.stash.get(_suite_card, None)
-    return card and f"kvbudget: torch is emulated on a fake {card.settings.description().name}"
+    if card is None:
+        return None
+    return f"kvbudget: torch is emulated on a fake {card.settings.description().name}"
 
 
 @pytest.fixture
@@ -89,7 +91,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
     marker = item.get_closest_marker("memory_guard")
     if marker is None:
         return (yield)
-    from kvbudget import KVBudgetError
+    from kvbudget import BackendUnavailableError, KVBudgetError
     from kvbudget.testing import memory_guard
 
     in_test = False
@@ -101,4 +103,5 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
     except KVBudgetError as error:
         if in_test:
             raise
-        raise pytest.fail.Exception(f"memory_guard: {error}", pytrace=False) from None
+        hint = "; or run with --fake-device" * isinstance(error, BackendUnavailableError)
+        raise pytest.fail.Exception(f"memory_guard: {error}{hint}", pytrace=False) from None

@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     search.add_argument("--env", metavar="NAME", help="find the least value of this variable")
     search.add_argument("--low", help="a value that fails (default: one step)")
-    search.add_argument("--high", help="a value that passes (default: the device's free memory)")
+    search.add_argument("--high", help="a value that passes (default: half of free memory, or all)")
     search.add_argument("--step", help="how close the answer must be (default: 16MiB)")
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 

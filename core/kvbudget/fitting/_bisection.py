@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from kvbudget._units import MiB
-from kvbudget.fitting._trials import SearchStopped, Status, Trials, Value, show_value
+from kvbudget.fitting._trials import Findings, SearchStopped, Status, Value, show_value
 
 DEFAULT_STEP = 16 * MiB
 
@@ -13,9 +13,8 @@ def midpoint(low: Value, high: Value, step: Value) -> Value:
     return low + step * max(1, (high - low) // step // 2)
 
 
-def bisect(trials: Trials, passes: Callable[[Value], bool], step: Value) -> None:
-    """Bring ``failed_at`` and ``passed_at`` within a step, and confirm the answer with a run."""
-    known = trials.findings
+def bisect(known: Findings, passes: Callable[[Value], bool], step: Value) -> tuple[Value, Value]:
+    """Bring ``failed_at`` and ``passed_at`` within a step, and return them."""
     assert known.failed_at is not None and known.passed_at is not None
     while known.passed_at - known.failed_at > step:
         value = midpoint(known.failed_at, known.passed_at, step)
@@ -23,10 +22,15 @@ def bisect(trials: Trials, passes: Callable[[Value], bool], step: Value) -> None
             known.passed_at = value
         else:
             known.failed_at = value
-    if not passes(known.passed_at):
+    return known.failed_at, known.passed_at
+
+
+def confirm(passes: Callable[[Value], bool], value: Value, *, expected: bool) -> Value:
+    """Run again with a value that has been tried."""
+    if passes(value) != expected:
         raise SearchStopped(
             Status.FLAKY,
-            f"the command is flaky: with {show_value(known.passed_at)} it passed once and then ran "
-            "short of memory; check that it allocates alike in each run, on a quiet device",
+            f"the command is flaky: with {show_value(value)} it passed once and ran short of "
+            "memory once; check that it allocates alike in each run, on a quiet device",
         )
-    known.least = known.passed_at
+    return value

@@ -1,16 +1,16 @@
 """Finding the least capacity of a card: by sampling, by replay, or by running again."""
 
-import time
-
-from kvbudget._units import format_size
-from kvbudget.fitting._bisection import DEFAULT_STEP, bisect
+from kvbudget._units import LARGEST_SIZE, format_size
+from kvbudget.fitting._bisection import DEFAULT_STEP, bisect, confirm
 from kvbudget.fitting._output import Outcome
 from kvbudget.fitting._rehearsal import Recording
-from kvbudget.fitting._replay import possible_capacities, safe_capacities
+from kvbudget.fitting._replay import OutOfTime, least_capacity, safe_capacity
 from kvbudget.fitting._trials import SearchStopped, Status, Trials, Value, show_value
 
+_SAFE_FROM_SHARE = 0.1
 
-def search_capacity(trials: Trials, total_bytes: int, replay_seconds: float) -> None:
+
+def search_capacity(trials: Trials, total_bytes: int, seconds: float) -> None:
     known = trials.findings
     known.method = "sampling" if trials.rehearsal is None else "replay"
     if trials.run(f"a card of {format_size(total_bytes)}") is not Outcome.PASS:
@@ -32,15 +32,16 @@ def search_capacity(trials: Trials, total_bytes: int, replay_seconds: float) -> 
             f"replay is unsound ({recording.doubt}), and a rerun cannot resize a card that the "
             "command builds itself; have it call kvbudget.open_device() with no name",
         )
-    least, safe_from = _replay(trials, recording, replay_seconds)
+    least = _replayed_least(trials, recording, seconds)
     if recording.doubt is None:
-        known.least, known.safe_from = least, safe_from
-        known.passed_at, known.failed_at = least, least - 1
+        known.least, known.passed_at, known.failed_at = least, least, least - 1
+        fitting_bytes = LARGEST_SIZE if recording.own_card else total_bytes
+        known.safe_from = _replayed_safe_from(trials, recording, fitting_bytes, seconds)
         return
-    known.method, known.passed_at, known.failed_at = "rerun", total_bytes, None
-    known.notes.append(f"Replay is unsound, so the command was run again: {recording.doubt}.")
+    known.method, known.passed_at = "rerun", total_bytes
+    known.note(f"Replay is unsound, so the command was run again: {recording.doubt}.")
     trials.progress(f"replay is unsound: {recording.doubt}\n")
-    _rerun(trials, recording, min(least, total_bytes), safe_from)
+    _rerun(trials, recording, min(least, total_bytes), total_bytes, seconds)
 
 
 def _why_unseen(trials: Trials) -> str:
@@ -52,28 +53,34 @@ def _why_unseen(trials: Trials) -> str:
     )
 
 
-def _replay(trials: Trials, recording: Recording, seconds: float) -> tuple[int, int]:
-    """Return the least capacity that fits, and the least from which every capacity does."""
-    deadline = time.monotonic() + seconds
-    known = trials.findings
-
-    def check_time() -> None:
-        if time.monotonic() > deadline:
-            raise SearchStopped(
-                Status.INCONCLUSIVE, f"replay timed out after {seconds:g} s; raise --timeout"
-            )
-
-    trials.progress("replaying on smaller cards\n")
-    for safe_from in safe_capacities(recording):
-        known.passed_at = safe_from
-        check_time()
-    for least in possible_capacities(recording, safe_from):
-        known.failed_at = least - 1
-        check_time()
-    return least, safe_from
+def _replayed_least(trials: Trials, recording: Recording, seconds: float) -> int:
+    try:
+        return least_capacity(recording, seconds, trials.progress)
+    except OutOfTime as stopped:
+        trials.findings.failed_at = stopped.capacity - 1
+        raise SearchStopped(
+            Status.INCONCLUSIVE, f"replay timed out after {seconds:g} s; raise --timeout"
+        ) from None
 
 
-def _rerun(trials: Trials, first: Recording, predicted: int, safe_from: int) -> None:
+def _replayed_safe_from(
+    trials: Trials, recording: Recording, fitting_bytes: int, seconds: float
+) -> int:
+    """A cache that swells takes thousands of replays, and this is the lesser of the two figures."""
+    seconds *= _SAFE_FROM_SHARE
+    try:
+        return safe_capacity(recording, fitting_bytes, seconds, trials.progress)
+    except OutOfTime as stopped:
+        trials.findings.note(
+            f"The safe capacity is not exact: in {seconds:g} s, replay showed only that every card "
+            "from there up to this one fits. Raise --timeout to try the rest."
+        )
+        return stopped.capacity
+
+
+def _rerun(
+    trials: Trials, first: Recording, predicted: int, total_bytes: int, seconds: float
+) -> None:
     """Test replay's answer and the byte below it, and bisect if the program adapts."""
     known = trials.findings
 
@@ -89,10 +96,12 @@ def _rerun(trials: Trials, first: Recording, predicted: int, safe_from: int) -> 
         allocated_alike = trials.recording is not None and trials.recording.digest == first.digest
         if not passes(predicted - 1):
             known.least, known.failed_at = predicted, predicted - 1
-            known.safe_from = safe_from if allocated_alike else None
+            if allocated_alike and not first.refused:
+                known.safe_from = _replayed_safe_from(trials, first, total_bytes, seconds)
             return
         known.passed_at, known.failed_at = predicted - 1, first.context_bytes
-    bisect(trials, passes, DEFAULT_STEP)
-    known.notes.append(
+    _, passing = bisect(known, passes, DEFAULT_STEP)
+    known.least = confirm(passes, passing, expected=True)
+    known.note(
         "Reruns bisect the capacity, so a smaller card may also pass, and a larger one may fail."
     )

@@ -1,7 +1,6 @@
 """Running the command again and again, and keeping what is known so far."""
 
 import enum
-import shutil
 from collections.abc import Callable, Mapping
 from decimal import Decimal
 from pathlib import Path
@@ -77,7 +76,7 @@ class Trials:
         self.recording: Recording | None = None
         self.progress = progress
         self._command = command
-        self._folder = scratch / "run"
+        self._scratch = scratch
 
     def run(
         self, label: str, *, variables: Mapping[str, str] = {}, capacity: int | None = None
@@ -112,14 +111,12 @@ class Trials:
     def _rehearse(
         self, rehearsal: Rehearsal, variables: Mapping[str, str], total_bytes: int
     ) -> tuple[Run, Usage | None]:
-        shutil.rmtree(self._folder, ignore_errors=True)
-        self._folder.mkdir()
-        card = rehearsal.environment(self._folder, total_bytes)
+        folder = self._scratch / str(len(self.findings.runs))
+        folder.mkdir()
+        card = rehearsal.environment(folder, total_bytes)
         run = run_command(self._command, {**variables, **card})
         finished = run.exit_status is not None
-        self.recording = recording = (
-            rehearsal.recording(self._folder, total_bytes) if finished else None
-        )
+        self.recording = recording = rehearsal.recording(folder, total_bytes) if finished else None
         if recording is None:
             return run, None
         for note in recording.notes:
@@ -143,6 +140,6 @@ class Trials:
                 "kvbudget installed and PYTHONPATH kept, and use the card's own device type"
             )
         return (
-            f"{run.ending} and gave no known sign of too little memory; mend the failure, or "
-            "name its message with --oom-message if memory is the cause"
+            f"{run.ending} and gave no known sign of too little memory; mend the failure or, if "
+            "memory is the cause, give part of its message as plain text with --oom-message"
         )

@@ -5,11 +5,11 @@ from decimal import Decimal
 import attrs
 
 from kvbudget._errors import InputError
-from kvbudget.fitting._bisection import bisect, midpoint
+from kvbudget.fitting._bisection import bisect, confirm, midpoint
 from kvbudget.fitting._output import Outcome
 from kvbudget.fitting._trials import SearchStopped, Status, Trials, Value, show_value
 
-_MOST_HALVINGS = 4
+_MOST_GUESSES = 6
 
 
 @attrs.frozen(kw_only=True)
@@ -52,7 +52,10 @@ def search_variable(trials: Trials, variable: Variable) -> None:
                 "check the variable's name, or lower --low",
             )
         known.failed_at = variable.low
-    bisect(trials, passes, variable.step)
+    failing, passing = bisect(known, passes, variable.step)
+    # One chance failure sends a bisection far too high, and only repeating it shows that.
+    confirm(passes, failing, expected=False)
+    known.least = confirm(passes, passing, expected=True)
 
 
 def _probe(trials: Trials, variable: Variable, value: Value) -> Outcome:
@@ -61,19 +64,23 @@ def _probe(trials: Trials, variable: Variable, value: Value) -> Outcome:
 
 
 def _passing_value(trials: Trials, variable: Variable) -> Value:
-    """Try the top. A cache as large as the device leaves no room for weights, so then halve."""
-    low, high, value = variable.low, variable.high, variable.high
-    for _ in range(1 + _MOST_HALVINGS * variable.high_is_guess):
+    """A cache as large as the device leaves no room for weights, so guesses begin at half."""
+    known, low, high, step = trials.findings, variable.low, variable.high, variable.step
+    planned = [min(midpoint(low, high, step), high), high] if variable.high_is_guess else [high]
+    failures: list[Value] = []
+    for _ in range(_MOST_GUESSES if variable.high_is_guess else 1):
+        value = planned.pop(0) if planned else midpoint(low, high, step)
         outcome = _probe(trials, variable, value)
         if outcome is Outcome.PASS:
+            known.failed_at = max((each for each in failures if each < value), default=None)
             return value
+        failures.append(value)
         if outcome is Outcome.EXHAUSTED:
-            high = value
+            high = min(high, value)
         else:
-            low = trials.findings.failed_at = value
-        if high - low <= variable.step:
+            low = known.failed_at = value
+        if not planned and high - low <= step:
             break
-        value = midpoint(low, high, variable.step)
     raise SearchStopped(
         Status.TOO_LITTLE,
         f"memory ran short with every value of {variable.name} that was tried, up to "

@@ -24,22 +24,35 @@ _USERS_PER_PROCESS = 1 << 32
 class _Writer:
     """One process's access to the trace.
 
-    A process cannot be trusted to note its own exit. Each holds a lock that the kernel drops when
-    it ends, and whoever next asks for memory notes the exits that it finds.
+    A process cannot be trusted to note its own exit. Each lists its users in a file, under a lock
+    that the kernel drops when it ends, and whoever next asks for memory closes them.
     """
 
     def __init__(self, trace: Trace) -> None:
         self.pid = os.getpid()
         self.numbers: dict[int, int] = {}
+        self._trace = trace
         self._steps = os.open(trace.steps_file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         self._living = trace.folder / "living"
         self._living.mkdir(exist_ok=True)
         sign = trace.folder / str(self.pid)
-        fcntl.lockf(os.open(sign, os.O_WRONLY | os.O_CREAT, 0o600), fcntl.LOCK_EX)
+        self._sign = os.open(sign, os.O_WRONLY | os.O_CREAT, 0o600)
+        fcntl.lockf(self._sign, fcntl.LOCK_EX)
         sign.rename(self._living / sign.name)
+
+    def start(self, serial: int, user: User) -> None:
+        number = self.numbers[serial] = self.pid * _USERS_PER_PROCESS + serial
+        self._trace.add_user(number, user)
+        os.write(self._sign, b"%d " % number)
+        self.note_exits()
+        self.write(Action.START, number)
 
     def write(self, action: Action, *fields: int) -> None:
         os.write(self._steps, STEP.pack(action, *fields, *[0] * (5 - len(fields))))
+
+    def close(self) -> None:
+        os.close(self._steps)
+        os.close(self._sign)
 
     def note_exits(self) -> None:
         for name in os.listdir(self._living):  # noqa: PTH208 (this runs at every allocation)
@@ -47,7 +60,8 @@ class _Writer:
                 sign = self._living / name
                 with suppress(OSError), sign.open("r+b") as file:
                     fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    self.write(Action.EXIT, int(name))
+                    for number in file.read().split():
+                        self.write(Action.CLOSE, int(number))
                     sign.unlink()
 
 
@@ -69,6 +83,8 @@ class Recorder:
 
     def stop(self) -> None:
         self._stopped = True
+        if self._writer:
+            self._writer.close()
 
     def observer_for(self, settings: Settings, ledger: Ledger) -> Callable[[Event], None]:
         serial, is_neighbour = next(self._serials), ledger in self._cards
@@ -96,10 +112,7 @@ class Recorder:
         with self._lock:
             writer = self._writer = self._writer or _Writer(self._trace)
             if serial not in writer.numbers:
-                number = writer.numbers[serial] = writer.pid * _USERS_PER_PROCESS + serial
-                self._trace.add_user(number, User(pid=writer.pid, card=card, settings=settings))
-                writer.note_exits()
-                writer.write(Action.START, number)
+                writer.start(serial, User(pid=writer.pid, card=card, settings=settings))
             return writer
 
     def _look_for_doubt(self, card: str, event: Event) -> None:

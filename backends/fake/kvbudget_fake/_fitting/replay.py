@@ -23,7 +23,11 @@ class _Card(Ledger):
 
 
 class _Process(Account):
-    """A user's allocator and books, without the checks and locks of a ``FakeDevice``."""
+    """A user's allocator and books, without the checks and locks of a ``FakeDevice``.
+
+    Each action has a method, which returns the change in needed memory, or None for lack of room.
+    What a forked process inherited is not its to give back.
+    """
 
     def __init__(self, settings: Settings, card: _Card) -> None:
         super().__init__(card, descending_addresses=settings.descending_addresses)
@@ -31,7 +35,7 @@ class _Process(Account):
         self.needed_bytes = 0
         self._allocator = CachingAllocator(self, settings.allocator_rules())
         self._blocks: dict[int, Block] = {}
-        self._raw: set[int] = set()
+        self._raw: dict[int, int] = {}
         self._pools: dict[int, PoolSet] = {}
 
     def take(self, nbytes: int) -> bool:
@@ -39,45 +43,52 @@ class _Process(Account):
         self.card.peak_bytes = max(self.card.peak_bytes, self.card.used_bytes)
         return granted
 
-    def perform(self, action: int, handle: int, nbytes: int, stream: int, pool: int) -> bool:
-        """Say whether there was room. What a forked process inherited is not its to give back."""
-        change = 0
-        if action == Action.ALLOCATE and nbytes:
-            block = self._allocator.allocate(nbytes, stream, self._pool(pool) if pool else None)
-            if block is None:
-                return False
-            self._blocks[handle], change = block, nbytes
-        elif action == Action.RELEASE and handle in self._blocks:
-            self._allocator.release(self._blocks.pop(handle))
-            change = -nbytes
-        elif action == Action.MALLOC:
-            change = round_up(nbytes, self.settings.page_bytes)
-            if not self.take(change):
-                return False
-            self._raw.add(handle)
-        elif action == Action.FREE and handle in self._raw:
-            self._raw.remove(handle)
-            change = -round_up(nbytes, self.settings.page_bytes)
-            self.give_back(-change)
-        elif action in (Action.EMPTY_CACHE, Action.REFUSAL):  # The allocator tried that first.
-            self._allocator.empty_cache()
-        elif action == Action.RELEASE_POOL and pool in self._pools:
-            self._allocator.abandon(self._pools.pop(pool))
-        elif action == Action.START:
-            change = self.settings.context_bytes
-            if not self.take(change):
-                return False
-        elif action == Action.CLOSE:
-            self.give_back(self.held_bytes)
-            change = -self.needed_bytes
-        self.needed_bytes += change
-        self.card.needed_bytes += change
-        return True
+    def start(self, *_: int) -> int | None:
+        return self.settings.context_bytes if self.take(self.settings.context_bytes) else None
 
-    def _pool(self, key: int) -> PoolSet:
-        if key not in self._pools:
-            self._pools[key] = self._allocator.open_private()
-        return self._pools[key]
+    def allocate(self, handle: int, nbytes: int, stream: int, pool: int) -> int | None:
+        if not nbytes:
+            return 0
+        if pool and pool not in self._pools:
+            self._pools[pool] = self._allocator.open_private()
+        block = self._allocator.allocate(nbytes, stream, self._pools.get(pool))
+        if block is None:
+            return None
+        self._blocks[handle] = block
+        return nbytes
+
+    def release(self, handle: int, nbytes: int, *_: int) -> int:
+        if handle not in self._blocks:
+            return 0
+        self._allocator.release(self._blocks.pop(handle))
+        return -nbytes
+
+    def malloc(self, handle: int, nbytes: int, *_: int) -> int | None:
+        charge = self._raw[handle] = round_up(nbytes, self.settings.page_bytes)
+        return charge if self.take(charge) else None
+
+    def free(self, handle: int, *_: int) -> int:
+        charge = self._raw.pop(handle, 0)
+        self.give_back(charge)
+        return -charge
+
+    def empty_cache(self, *_: int) -> int:
+        self._allocator.empty_cache()
+        return 0
+
+    refusal = empty_cache  # Which the allocator had tried before it gave up.
+
+    def release_pool(self, _handle: int, _nbytes: int, _stream: int, pool: int) -> int:
+        if pool in self._pools:
+            self._allocator.abandon(self._pools.pop(pool))
+        return 0
+
+    def close(self, *_: int) -> int:
+        self.give_back(self.held_bytes)
+        return -self.needed_bytes
+
+
+_METHODS = {action.value: getattr(_Process, action.name.lower()) for action in Action}
 
 
 class _Replay:
@@ -91,24 +102,20 @@ class _Replay:
 
     def play(self) -> Iterator[tuple[_Card, int, int]]:
         """Yield the card, action and size of each step, up to the first that finds no room."""
-        running, users = self.running, self._users
+        running, start, close = self.running, Action.START, Action.CLOSE
         for action, number, handle, nbytes, stream, pool in self._trace.steps():
-            if action == Action.EXIT:
-                for ended in [each for each in running if users[each].pid == number]:
-                    process = running.pop(ended)
-                    process.perform(Action.CLOSE, 0, 0, 0, 0)
-                    yield process.card, action, 0
+            if action == start and (user := self._users.get(number)):
+                running[number] = _Process(user.settings, self.cards[user.card])
+            process = running.pop(number, None) if action == close else running.get(number)
+            if process is None:
                 continue
-            if action == Action.START and number in users:
-                running[number] = _Process(users[number].settings, self.cards[users[number].card])
-            if number in running:
-                process = running[number]
-                self.fits = process.perform(action, handle, nbytes, stream, pool)
-                if not self.fits:
-                    return
-                if action == Action.CLOSE:
-                    del running[number]
-                yield process.card, action, nbytes
+            change = _METHODS[action](process, handle, nbytes, stream, pool)
+            if change is None:
+                self.fits = False
+                return
+            process.needed_bytes += change
+            process.card.needed_bytes += change
+            yield process.card, action, nbytes
 
 
 def _replay(trace: Trace, users: Mapping[int, User], total_bytes: int) -> tuple[bool, range]:

@@ -18,7 +18,7 @@ from kvbudget_fake._settings import Settings
 
 GIVEN_CARD = "given"
 STEP = struct.Struct("<Bqqqqq")
-"""The action, the user (for an exit, the process), a handle, bytes, a stream and a pool."""
+"""The action, the user, a handle, bytes, a stream and a pool."""
 
 _STEPS_PER_READ = 1 << 14
 
@@ -33,7 +33,6 @@ class Action(enum.IntEnum):
     REFUSAL = enum.auto()
     START = enum.auto()
     CLOSE = enum.auto()
-    EXIT = enum.auto()
 
 
 @attrs.frozen(kw_only=True)
