@@ -5,22 +5,36 @@ VLLM_PYTHON names, or under this one. A comparison that cannot run is left out, 
 """
 
 import functools
+import gc
 import json
+import operator
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 import timeit
 import tracemalloc
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from kvbudget.planning import plan
+from tests.planning.models import CONFIGS, GEMMA3_27B, LLAMA_8B, LLAMA_70B, QWEN3_SMALL
 
 ROOT = Path(__file__).parents[1]
 MODELS = ROOT / "examples" / "models"
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Dense, windowed, routed, latent and recurrent models, at their published depths.
+MIX = (
+    QWEN3_SMALL,
+    LLAMA_8B,
+    LLAMA_70B,
+    GEMMA3_27B,
+    CONFIGS["qwen3-moe"] | {"num_hidden_layers": 48},
+    CONFIGS["deepseek-v3"] | {"num_hidden_layers": 61},
+    CONFIGS["qwen3-next"] | {"num_hidden_layers": 48},
+)
 
 Row = tuple[str, float, str]
 
@@ -79,36 +93,34 @@ def _against_kvfit(scratch: Path) -> Iterator[Row]:
 
 
 def _against_vllm(scratch: Path) -> Iterator[Row]:
-    """Both sides read the config afresh for each case. Imports are left out of both."""
-    cases = [
-        (
-            str(MODELS / name),
-            "h100-80gb",
-            {
-                "kv_cache_memory_bytes": 20 << 30,
-                "max_model_len": length,
-                "tensor_parallel_size": ranks,
-                "pipeline_parallel_size": stages,
-            },
-        )
-        for name in ("qwen3-8b", "qwen3-32b")
-        for length, ranks, stages in ((32768, 2, 1), (8192, 4, 1), (4096, 2, 2), (16384, 8, 1))
-    ]
-    lines = "".join(json.dumps(case) + "\n" for case in [cases[0], *cases])
+    """A batch of cases, in CPU time. Both sides read the config afresh and count resident requests.
+
+    Imports are left out, by running each model once beforehand. Advice is off, as vLLM gives none.
+    """
+    cases = []
+    for number, config in enumerate(MIX):
+        folder = scratch / str(number)
+        folder.mkdir()
+        (folder / "config.json").write_text(json.dumps(config))
+        for length, ranks, stages in ((2048, 4, 1), (8192, 2, 2), (32768, 1, 1)):
+            settings = {"tensor_parallel_size": ranks, "pipeline_parallel_size": stages}
+            settings |= {"kv_cache_memory_bytes": 20 << 30, "max_model_len": length}
+            cases.append((str(folder), "h100-80gb", settings))
+    lines = "".join(json.dumps(case) + "\n" for case in [*cases[2::3], *cases])
     python = os.environ.get("VLLM_PYTHON", sys.executable)
     output = _run(python, ROOT / "tools" / "_vllm_reference.py", stdin=lines)
-    answers = [json.loads(line) for line in output.splitlines() if line.startswith("{")][1:]
-    seconds = []
-    for (folder, card, settings), answer in zip(cases, answers, strict=True):
-        job = functools.partial(plan, folder, card, **settings)
+    answers = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    theirs, ours = [], []
+    for (folder, card, settings), answer in zip(cases, answers[len(MIX) :], strict=True):
+        job = functools.partial(plan, folder, card, advice=False, **settings)
         assert job().cache.num_blocks == answer["cache"]["num_blocks"]
-        seconds.append(statistics.median(timeit.repeat(job, "gc.enable()", number=1)))
-    theirs, ours = (
-        statistics.median(each["seconds"] for each in answers),
-        statistics.median(seconds),
-    )
-    print(f"a case: vLLM {theirs * 1e3:.0f} ms, kvbudget {ours * 1e3:.1f} ms", file=sys.stderr)
-    yield "plan in a running process: times faster than vLLM's code", theirs / ours, ">= 100"
+        theirs.append(answer["seconds"])
+        ours.append(timeit.timeit(job, "gc.enable()", time.process_time, number=5) / 5)
+    means = (statistics.mean(side) * 1e3 for side in (theirs, ours))
+    print("a case: vLLM {:.0f} ms, kvbudget {:.1f} ms".format(*means), file=sys.stderr)
+    label = "plan in a running process: times faster than vLLM's code"
+    yield label, sum(theirs) / sum(ours), ">= 100"
+    yield f"{label}, least in any case", min(map(operator.truediv, theirs, ours)), ""
 
 
 def _at_ten_times(scratch: Path) -> Iterator[Row]:
@@ -133,6 +145,7 @@ def _at_ten_times(scratch: Path) -> Iterator[Row]:
 
 
 def _peak_bytes(call: Callable[[], object]) -> int:
+    gc.collect()  # This empties the free lists, which would hide a small run's objects.
     tracemalloc.start()
     call()
     peak = tracemalloc.get_traced_memory()[1]

@@ -202,6 +202,6 @@ def _resident_requests(config: Any, pool: Any) -> int:
 if __name__ == "__main__":  # Each line of input is the JSON list of arguments to Reference.answer.
     reference = Reference()
     for line in sys.stdin:
-        start = time.perf_counter()
+        start = time.process_time()
         answer = reference.answer(*json.loads(line))
-        print(json.dumps({"seconds": time.perf_counter() - start, **answer}))
+        print(json.dumps({"seconds": time.process_time() - start, **answer}))

@@ -3,9 +3,10 @@ import pytest
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
-from kvbudget import InputError, MiB
+from kvbudget import InputError, MiB, open_device
 from kvbudget._layout.pool import split_layers
 from kvbudget.planning import plan
+from kvbudget.planning._tensors import load
 from tests.planning.models import CONFIGS
 
 NAMES = [
@@ -133,6 +134,21 @@ def test_the_parts_add_up_and_the_blocks_lie_within_the_cache(folders, name, car
     cheapest = min(stage.block_bytes for stage in found.stages)
     assert found.cache.num_blocks * cheapest <= max(0, found.memory.kv_cache.bytes)
     assert found.cache.resident_requests >= found.fits
+
+
+@given(
+    st.lists(st.integers(1, 300 * MiB) | st.integers(1, 40).map(MiB.__mul__), max_size=5),
+    st.integers(1, 30),
+    st.sampled_from(["cuda", "ascend"]),
+)
+def test_loading_copies_together_takes_what_loading_each_does(sizes, copies, allocator):
+    together, singly = (open_device(f"fake:1024GiB,allocator={allocator}") for _ in range(2))
+    load(together, sizes * copies)
+    for size in sizes * copies:
+        singly.allocate(size)
+    padding = 2 * MiB * (allocator == "ascend")  # Its 32 extra bytes take one more segment step.
+    assert 0 <= together.reserved() - singly.reserved() <= padding
+    assert 0 <= together.allocated() - singly.allocated() <= padding
 
 
 @given(st.integers(1, 200), st.integers(1, 16))

@@ -39,5 +39,6 @@ def cards_named(text: str) -> list[str]:
     return exact or [key for key in catalogue() if _squeezed(re.sub(r"-\d+gb$", "", key)) == wanted]
 
 
+@functools.lru_cache
 def _squeezed(name: str) -> str:
     return re.sub(r"^(nvidia|amd|geforce|rtx)+", "", re.sub(r"[\s_-]+", "", name.lower()))

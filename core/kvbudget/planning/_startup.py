@@ -14,7 +14,7 @@ from kvbudget._units import format_size
 from kvbudget.planning import _estimates
 from kvbudget.planning._deployment import Deployment
 from kvbudget.planning._models.weights import shards, vocab_rows
-from kvbudget.planning._tensors import Logits, held, plain_sampler, spike
+from kvbudget.planning._tensors import Logits, held, load, plain_sampler, spike
 
 # The fake has far more memory than any card, so that a shortfall is measured rather than raised.
 ROOM_BYTES = 1 << 48
@@ -70,8 +70,7 @@ class _Rank:
         baseline = snapshot(device)
         sections = deployment.sections(self._layers)
         tensors = list(deployment.weights.on_rank(sections, deployment.split))
-        for nbytes in filter(None, [*tensors, self._model.rotary_elements * self._element_bytes]):
-            device.allocate(nbytes)
+        load(device, [*tensors, self._model.rotary_elements * self._element_bytes])
         return Startup(
             profile=profile(device, self._profile_run, baseline=baseline),
             parameter_bytes=sum(tensors),

@@ -1,12 +1,14 @@
 """The steps of an engine's profile run, as allocations on a device. Sizes are bytes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from kvbudget._units import MiB
 from kvbudget.protocols import CachedAllocation
 
 _FLOAT32_BYTES = 4
+_SHARED_SEGMENT_BYTES = 20 * MiB
 
 
 @contextmanager
@@ -22,6 +24,29 @@ def spike(device: CachedAllocation, *sizes: int) -> None:
     """Have tensors of these sizes alive together for a moment."""
     with held(device, *sizes):
         pass
+
+
+def load(device: Any, sizes: Iterable[int]) -> None:
+    """Allocate tensors for good.
+
+    One that is too large for a shared segment, and that fills its own, neither takes nor leaves a
+    remainder. So its later copies can be allocated together.
+    """
+    whole_segments: dict[int, int] = {}
+    together = 0
+    for size in filter(None, sizes):
+        if size not in whole_segments:
+            before = device.allocator_stats()
+            device.allocate(size)
+            after = device.allocator_stats()
+            taken = after.allocated_bytes - before.allocated_bytes
+            filled = taken == after.reserved_bytes - before.reserved_bytes
+            whole_segments[size] = taken if filled and size >= _SHARED_SEGMENT_BYTES else 0
+        elif whole_segments[size]:
+            together += whole_segments[size]
+        else:
+            device.allocate(size)
+    device.allocate(together)
 
 
 class Logits(NamedTuple):

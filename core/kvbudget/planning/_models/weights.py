@@ -48,8 +48,14 @@ class Weights:
         shares = shards(self.model, split)
         wholes = shards(self.model, Split()) if self.checkpoint else {}
         rows = vocab_rows(self.model, split.ranks)
+        alike: dict[object, list[int]] = {}
         for section in sections:
-            tensors = self._counted(section, shares, split.ranks, rows)
+            # A quantization config may treat each layer differently.
+            plain_layer = isinstance(section, int) and not self.quantization
+            sort = self.model.layers[int(section)] if plain_layer else section
+            if sort not in alike:
+                alike[sort] = self._counted(section, shares, split.ranks, rows)
+            tensors = alike[sort]
             saved = self.checkpoint.nbytes(section, self.element_bytes) if self.checkpoint else 0
             if saved and tensors:
                 counted = sum(self._counted(section, wholes, 1, self.model.vocab))
