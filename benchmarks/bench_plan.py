@@ -85,7 +85,7 @@ def _against_kvfit(scratch: Path) -> Iterator[Row]:
         lambda: _run(*theirs, PYTHONPATH=str(scratch / "kvfit"), **compiled),
         lambda: _run(*ours, local, **compiled),
         lambda: _run(*ours, HUB_MODEL, **compiled),
-        rounds=9,
+        rounds=15,
     )
     print(f"kvfit {kvfit:.2f} s, config {from_config:.2f} s, Hub {from_hub:.2f} s", file=sys.stderr)
     yield "plan, whole process, local config: time against kvfit", from_config / kvfit, "<= 1"

@@ -33,7 +33,7 @@ class LayerCache:
     span: int = 0
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class Paging:
     """The engine's choices that shape pages.
 
@@ -48,7 +48,7 @@ class Paging:
     state_span: int | None = None
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class Group:
     """Layers that share a block table. ``page_bytes`` maps each layer to its part of a block."""
 

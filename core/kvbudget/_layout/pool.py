@@ -24,7 +24,7 @@ def stage_ranges(layer_counts: Sequence[int]) -> tuple[range, ...]:
     return tuple(itertools.starmap(range, itertools.pairwise(bounds)))
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class BlockCost:
     """What a block takes on one rank: how many pages of each size its widest group has there."""
 
@@ -47,7 +47,7 @@ class BlockCost:
         )
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class Pool:
     """A model's groups under a scheduler that has ``in_flight_tokens`` of prefill under way."""
 

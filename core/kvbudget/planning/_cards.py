@@ -14,7 +14,7 @@ from kvbudget.planning._records import Basis
 from kvbudget.protocols import Capability, Device
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class Card:
     """``used_bytes`` are in use once a process has its context; None if that is not known."""
 

@@ -23,7 +23,7 @@ _DELTA_NET_CHUNK = 64
 _PARTITION_VARIABLE = "VLLM_PP_LAYER_PARTITION"
 
 
-@attrs.frozen(kw_only=True, eq=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class Request:
     """What stays the same while advice tries other settings."""
 
@@ -34,7 +34,7 @@ class Request:
     cold: bool
 
 
-@attrs.frozen(kw_only=True, eq=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class Deployment:
     request: Request
     settings: Settings

@@ -12,7 +12,7 @@ from kvbudget.planning._cards import Card
 from kvbudget.planning._tensors import Sampler, plain_sampler, widening_sampler
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class Overheads:
     """Memory that no tensor shape predicts. docs/planning-estimates.md gives each one's source."""
 
@@ -45,7 +45,7 @@ _CANN = Overheads(
 )
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class Engine:
     """One release's defaults and rules on one platform.
 

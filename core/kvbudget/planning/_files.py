@@ -23,7 +23,7 @@ _LARGEST_JSON = 64 * MiB
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class ModelFiles:
     config: dict[str, Any]
     quantization: Quantization | None

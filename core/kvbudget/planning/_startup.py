@@ -22,7 +22,7 @@ _PROMPT_LOGPROB_ROWS = 1024
 _MOST_CONTEXT_TOKENS = 64 * 1024
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class Startup:
     """``compile_bytes`` of the profile's peak come from compiling with an empty cache.
 

@@ -27,7 +27,7 @@ ALIASES = {
 }
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class Family:
     """``architecture`` is how the family's class names begin.
 

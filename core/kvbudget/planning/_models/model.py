@@ -48,7 +48,7 @@ _GENERATING = r"(ForCausalLM|LMHeadModel|ForConditionalGeneration|(?<=ChatGLM)Mo
 _SCALING_INCLUDED = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
 
 
-@attrs.frozen(kw_only=True, eq=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class Model:
     """A decoder's shapes, before they are split over ranks. Sizes are in elements.
 

@@ -11,7 +11,7 @@ from kvbudget._errors import InputError
 from kvbudget._layout.groups import Kind, LayerCache, ceil_div, round_up
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class Split:
     """How a rank stores its share of a model."""
 
@@ -68,7 +68,7 @@ class Part(Protocol):
 Layer = tuple[Part, ...]
 
 
-@attrs.frozen(kw_only=True, eq=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class Unsplit:
     """Parameters that every rank holds whole, such as norms."""
 
@@ -78,7 +78,7 @@ class Unsplit:
         return Shard(plain_elements=self.elements)
 
 
-@attrs.frozen(kw_only=True, eq=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class Attention:
     """Multi-head, grouped-query or multi-query attention."""
 
@@ -113,7 +113,7 @@ class Attention:
         )
 
 
-@attrs.frozen(kw_only=True, eq=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class LatentAttention:
     """Multi-head latent attention (MLA). Its one latent per token is whole on every rank."""
 
@@ -151,7 +151,7 @@ def _recurrent_cache(split: Split, *, convolution: int, state: int) -> LayerCach
     return LayerCache(kind="recurrent", unit_bytes=nbytes)
 
 
-@attrs.frozen(kw_only=True, eq=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class Mamba2:
     name: str
     heads: int
@@ -179,7 +179,7 @@ class Mamba2:
         )
 
 
-@attrs.frozen(kw_only=True, eq=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class GatedDeltaNet:
     key_heads: int
     value_heads: int
@@ -206,7 +206,7 @@ class GatedDeltaNet:
         )
 
 
-@attrs.frozen(kw_only=True, eq=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class Mlp:
     name: str = "mlp"
     width: int
@@ -226,7 +226,7 @@ class Mlp:
         )
 
 
-@attrs.frozen(kw_only=True, eq=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class Experts:
     """Routed experts and their router. With ``latent``, experts work in a narrower space."""
 

@@ -103,7 +103,7 @@ def _compiled(pattern: str) -> re.Pattern[str]:
         raise InputError(f"{pattern!r} in the quantization config is invalid: {error}") from None
 
 
-@attrs.frozen(kw_only=True, eq=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class Quantization:
     """The first of ``rules`` that holds a module gives its format; the rest have ``default``.
 

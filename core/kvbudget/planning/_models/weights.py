@@ -24,7 +24,7 @@ def vocab_rows(model: Model, ranks: int) -> int:
     return round_up(round_up(model.vocab, VOCAB_PADDING), ranks) // ranks
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class Weights:
     """Sizes a model's sections from its config, and to a checkpoint's sizes where there is one.
 
