@@ -298,10 +298,6 @@ class FakeDevice:
             with self._turns:
                 self._observers = tuple(each for each in self._observers if each is not callback)
 
-    def least_refused_bytes(self) -> int | None:
-        """Return the smallest card on which the driver would have answered otherwise."""
-        return self._ledger.least_refused_bytes
-
     @contextmanager
     def torch_device(self) -> Iterator[str]:
         from kvbudget_fake._emulation import emulate
