@@ -49,6 +49,8 @@ def tests(session):
 def ascend(session):
     """The real torch_npu over a stand-in CANN. Needs gcc and the CPU build of torch."""
     _install(session, TORCH, *TORCH_NPU, *PYTEST, "-e", ".")
+    if "+cpu" not in session.run("python", "-m", "pip", "show", "torch", silent=True):
+        session.skip("torch_npu cannot run beside a CUDA build; let pip find torch 2.13.0+cpu")
     _test_over_standin(session, "ascend")
 
 
