@@ -20,6 +20,7 @@ def measured_startup(deployment: Deployment, saved: Profile) -> Startup:
         raise InputError("the profile was measured on another model; profile this one")
     planned = {
         "dtype": deployment.dtype,
+        "quantization": deployment.settings.quantization,
         "max_num_batched_tokens": deployment.batch_tokens,
         "max_num_seqs": deployment.sequences,
         "tensor_parallel_size": deployment.split.ranks,

@@ -22,6 +22,7 @@ _FINGERPRINTED = (
     "moe_intermediate_size",
     "vocab_size",
 )
+_EXPERT_COUNTS = "num_experts", "num_local_experts", "n_routed_experts"
 
 
 def config_fingerprint(config: Mapping[str, Any]) -> str:
@@ -31,6 +32,8 @@ def config_fingerprint(config: Mapping[str, Any]) -> str:
     """
     text = config.get("text_config") or config
     fields = {key: text[key] for key in _FINGERPRINTED if text.get(key) is not None}
+    fields["shared_heads"] = text.get("num_key_value_heads") or text.get("num_attention_heads")
+    fields["experts"] = next(filter(None, map(text.get, _EXPERT_COUNTS)), None)
     quantization = config.get("quantization_config") or text.get("quantization_config") or {}
     described = json.dumps([fields, quantization.get("quant_method")], sort_keys=True)
     return hashlib.sha256(described.encode()).hexdigest()[:16]
