@@ -1,8 +1,7 @@
-"""Record the cases on this machine's CUDA card: python -m tests.emulation.record [FILE]."""
+"""Record the cases on this machine's CUDA card: python -m tests.emulation.record."""
 
 import gc
 import json
-import sys
 from pathlib import Path
 
 import torch
@@ -10,26 +9,19 @@ import transformers
 
 from tests.emulation.cases import CASES, measure
 
-READINGS = Path(__file__).with_name("gpu-readings.json")
+READINGS = Path(__file__).with_name("gpu-readings.jsonl")
 
 
-def record(measure=measure):
-    readings = {}
+def lines():
+    card = torch.cuda.get_device_name()
+    yield {"card": card, "torch": torch.__version__, "transformers": transformers.__version__}
     gc.freeze()  # Otherwise collecting takes longer than the cases do.
     for name, case in CASES.items():
         gc.collect()
         torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.empty_cache()
-        readings[name] = measure(case)
-    return {
-        "card": torch.cuda.get_device_name(),
-        "torch": torch.__version__,
-        "transformers": transformers.__version__,
-        "cases": readings,
-    }
+        yield {"case": name, **measure(case)}
 
 
 if __name__ == "__main__":
-    Path(sys.argv[1] if sys.argv[1:] else READINGS).write_text(
-        json.dumps(record(), indent=1) + "\n"
-    )
+    READINGS.write_text("".join(json.dumps(line) + "\n" for line in lines()))

@@ -67,9 +67,10 @@ def test_fused_attention_differs_only_by_the_cpu_kernels_own_buffers(fake):
     assert emulated == [each for each in real if abs(each) not in (log_sum_exp, tile)]
 
 
-def test_training_differs_only_by_gradients_that_are_summed_out_of_place(fake):
+def test_training_differs_only_by_summed_gradients_and_softmaxs_product(fake):
     real, emulated = both_records(fake, train, "eager", shared_heads=HEADS)
     assert not sizes(real) - sizes(emulated)
-    assert set(sizes(emulated) - sizes(real)) <= {HIDDEN_BYTES}
+    scores = REQUESTS * HEADS * TOKENS * TOKENS * 4
+    assert set(sizes(emulated) - sizes(real)) <= {HIDDEN_BYTES, scores}
     assert max(accumulate(emulated)) == max(accumulate(real))
     assert sum(emulated) == sum(real) == 0

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import kvbudget
 from kvbudget import GiB, MiB
+from kvbudget.compat.vllm import MemorySnapshot, memory_profiling
 from kvbudget_fake import FakeDevice, emulate
 
 torch = pytest.importorskip("torch")
@@ -46,17 +47,12 @@ def test_a_plain_gpu_test_passes_on_an_l4_and_runs_out_on_2_gib():
 
 
 def test_weights_a_spike_and_a_raw_allocation_are_told_apart(fake):
-    device = kvbudget.open_device("cuda:0")
-    baseline = kvbudget.snapshot(device)
+    baseline = MemorySnapshot()
     weights = torch.randn(128, 1024, 1024, device="cuda")
-
-    def workload():
+    with memory_profiling(baseline, weights_memory=weights.nbytes) as result:
         torch.randn(256, 1024, 1024, device="cuda")
-        device.malloc(256 * MiB)
-
-    measured = kvbudget.profile(device, workload, baseline=baseline)
-    assert measured.weights_bytes == weights.nbytes == 512 * MiB
-    assert (measured.peak_increase_bytes, measured.non_torch_bytes) == (GiB, 256 * MiB)
+        kvbudget.open_device("cuda:0").malloc(256 * MiB)
+    assert (result.torch_peak_increase, result.non_torch_increase) == (GiB, 256 * MiB)
 
 
 def test_tensors_take_no_host_memory(fake):

@@ -124,6 +124,8 @@ def test_plan_reads_a_saved_profile_only_for_the_same_model_and_batch(cli, model
         assert sizes(planned)[name] == sizes(measured)[name]
     for other in [
         [model("other", num_hidden_layers=3)],
+        [model("fewer heads", num_key_value_heads=4)],
+        [model(), "--quantization", "fp8"],
         [model(), "--max-num-batched-tokens", 4096],
         [model(), "--max-num-seqs", 7],
         [model(), "--dtype", "float16"],

@@ -67,7 +67,7 @@ class ModelRun:
     def profile(self) -> Profile:
         settings, model = self.settings, self._model
         tokens, requests = settings["max_num_batched_tokens"], settings["max_num_seqs"]
-        labels = {"model": self._fingerprint, **settings}
+        labels = {"model": self._fingerprint, "quantization": "None", **settings}
         with self._device.torch_device() as torch_device:
             baseline = snapshot(self._device)
             self._load(torch_device)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend
 
-from kvbudget_fake._emulation import scratch
+from kvbudget_fake._allocator.pools import round_up
 from kvbudget_fake._emulation.evaluation import drawing_from
 from kvbudget_fake._emulation.launching import submit
 from kvbudget_fake._emulation.operators import Operator
@@ -147,12 +147,12 @@ class _FusedAttention(torch.autograd.Function):  # type: ignore[misc]
         output = _result_like(backend, query, value.shape[-1])
         kept = []
         if backend == FLASH or any(ctx.needs_input_grad):
-            rows = scratch.round_up(tokens, 32) if backend == EFFICIENT else tokens
+            rows = round_up(tokens, 32) if backend == EFFICIENT else tokens
             kept.append(query.new_empty(batch, heads, rows, dtype=torch.float32))  # Log-sum-exp.
         if backend != EFFICIENT:
             kept += [query.new_empty(2, dtype=torch.int64) for _ in ("seed", "offset")]
         if backend == EFFICIENT and query.itemsize == 2 and value.shape[-1] > 128:
-            scratch.hold(session, [output.numel() * 4])  # Too wide to add up in registers.
+            session.hold([output.numel() * 4])  # Too wide to add up in registers.
         seed = None
         if options["dropout_p"]:
             seed = int(torch.randint(1 << 62, (), generator=session.generator))
@@ -164,20 +164,24 @@ class _FusedAttention(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        query, key, value, mask, *_ = ctx.saved_tensors
+        query, key, value, mask, output, *_ = ctx.saved_tensors
         backend, (batch, heads, tokens, width) = ctx.backend, query.shape
         with torch._C.DisableTorchFunction():
             if backend != CUDNN:
                 gradient = gradient.transpose(1, 2).contiguous().transpose(1, 2)
+            if backend == FLASH:
+                output = output.transpose(1, 2).contiguous()
             results = [_result_like(backend, each, each.shape[-1]) for each in (query, key, value)]
             results.append(torch.empty_like(mask) if ctx.needs_input_grad[3] else None)
             # Each kernel adds up the query's gradient in single precision, beside a sum for each
             # row, and works out shared keys' and values' gradients once for each query head.
-            rows = batch * heads * scratch.round_up(tokens, 128)
-            sizes = [rows * 4, rows * scratch.round_up(width, 32) * 4]
+            rows = batch * heads * round_up(tokens, 128)
+            sizes = [rows * 4, rows * round_up(width, 32) * 4]
+            if backend == EFFICIENT and query.itemsize == 2 and width > 128:
+                sizes += [key.numel() * 4, value.numel() * 4]  # Too wide for registers.
             if heads != key.shape[1]:
                 sizes += [each.nbytes * heads // key.shape[1] for each in (key, value)]
-            scratch.hold(current_session(), sizes)
+            current_session().hold(sizes)
             tensors = {"query": query, "key": key, "value": value, "attn_mask": mask}
             submit(_BACKWARD, {"gradient": gradient, **tensors, **ctx.options}, results)
         return *results, None, None

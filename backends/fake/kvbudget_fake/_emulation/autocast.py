@@ -30,7 +30,7 @@ WIDENED = """
     logsumexp upsample_nearest1d _upsample_nearest_exact1d upsample_nearest2d
     _upsample_nearest_exact2d upsample_nearest3d _upsample_nearest_exact3d upsample_linear1d
     upsample_bilinear2d _upsample_bilinear2d_aa upsample_trilinear3d upsample_bicubic2d
-    _upsample_bicubic2d_aa norm.Scalar norm.ScalarOpt_dim
+    _upsample_bicubic2d_aa linalg_matrix_sqrth norm.Scalar norm.ScalarOpt_dim
 """
 WIDE_RESULT = """
     prod prod.dim_int softmax.int log_softmax.int cumprod cumsum linalg_vector_norm
@@ -39,7 +39,9 @@ WIDE_RESULT = """
 PROMOTED = (
     "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add"
 )
+REFUSED = "binary_cross_entropy"
 
+_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 _set_enabled, _clear_cache = torch.set_autocast_enabled, torch.clear_autocast_cache
 
 
@@ -76,6 +78,8 @@ def _apply(rule: str, overload: Any, /, *args: Any, **kwargs: Any) -> Any:
         floats = [each for each in tensors_in(args) if _eligible(each)]
         if not floats:
             return overload(*args, **kwargs)
+        if rule is REFUSED:
+            raise RuntimeError(f"{rule} is unsafe to autocast; use {rule}_with_logits")
         if rule is WIDE_RESULT:
             names = [each.name for each in overload._schema.arguments]
             arguments = dict(zip(names, args, strict=False)) | kwargs
@@ -89,10 +93,11 @@ def _apply(rule: str, overload: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def kernels() -> dict[str, Callable[..., Any]]:
     found = {}
-    for rule in LOWERED, WIDENED, WIDE_RESULT, PROMOTED:
+    defined = set(torch._C._dispatch_get_all_op_names())  # Releases add and remove operators.
+    for rule in LOWERED, WIDENED, WIDE_RESULT, PROMOTED, REFUSED:
         for name in rule.split():
             packet, _, variant = name.partition(".")
-            if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCUDA"):
+            if f"aten::{name}" in defined and _has_kernel(f"aten::{name}", "AutocastCUDA"):
                 overload = getattr(getattr(torch.ops.aten, packet), variant or "default")
                 found[name] = functools.partial(_apply, rule, overload)
     return dict(found)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kvbudget_fake._emulation import scratch
+from kvbudget_fake._emulation import blas
 from kvbudget_fake._emulation.launching import launch, submit
 from kvbudget_fake._emulation.operators import Operator, describe
 from kvbudget_fake._emulation.session import current_session
@@ -116,7 +116,9 @@ def _grouped_mm(first: torch.Tensor, second: torch.Tensor, offs: Any = None, *_:
     columns, aligned = second.shape[-1], 16 // first.itemsize
     padded = first.new_empty(*groups, first.shape[-2], -(-columns // aligned) * aligned)
     result = padded[..., :columns]
-    scratch.take_blas_workspace(current_session())
+    session = current_session()
+    if first.dtype != torch.bfloat16 or session.card.major not in (9, 10):
+        blas.take_workspace(session)  # Without a grouped kernel, torch loops over the groups.
     submit(_GROUPED_MM, {"self": first, "mat2": second, "offs": offs}, [result])
     return result
 

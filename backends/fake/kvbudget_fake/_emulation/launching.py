@@ -89,10 +89,12 @@ def _check_types(operator: Operator, arguments: Mapping[str, Any]) -> None:
 
 def _allocate_results(operator: Operator, arguments: Mapping[str, Any], layouts: Any) -> list[Any]:
     per_result = layouts if len(operator.returned) > 1 else [layouts]
-    return [
-        _allocated(layout) if name is None else arguments[name]
-        for name, layout in zip(operator.returned, per_result, strict=False)
+    pairs = list(zip(operator.returned, per_result, strict=False))
+    order = -1 if operator.name == "native_dropout" else 1  # Its mask is allocated first.
+    results = [
+        _allocated(each) if name is None else arguments[name] for name, each in pairs[::order]
     ]
+    return results[::order]
 
 
 def _allocated(layout: Any) -> Any:

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from kvbudget import MiB, UnsupportedError
-from kvbudget_fake._emulation import graphs, legacy_types, scratch
+from kvbudget_fake._emulation import blas, graphs, legacy_types
 from kvbudget_fake._emulation.allocator import Allocator
 from kvbudget_fake._emulation.naming import check_index, device_named
 from kvbudget_fake._emulation.reading import warn
@@ -111,7 +111,7 @@ def patches(session: Session) -> dict[str, object]:
         "_cuda_getMemoryFraction": lambda index: session.fraction,
         "_cuda_getAllocatorBackend": lambda: "native",
         "_cuda_clearCublasWorkspaces": session.release_workspaces,
-        "_cuda_getCublasWorkspaceSize": lambda: scratch.blas_workspace_bytes(session),
+        "_cuda_getCublasWorkspaceSize": lambda: blas.workspace_bytes(session),
         "_cuda_cudaCachingAllocator_raw_alloc": allocator.raw_allocate,
         "_cuda_cudaCachingAllocator_raw_delete": allocator.raw_release,
         "_accelerator_getAccelerator": lambda: accelerator,

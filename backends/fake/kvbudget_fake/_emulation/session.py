@@ -1,7 +1,7 @@
 """The state of an emulated device, and its way to the fake's allocator."""
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
@@ -59,6 +59,16 @@ class Session:
     def release(self, handle: Any) -> None:
         if handle is not None and not self.device._faults.closed:
             self.device.release(handle)
+
+    def hold(self, sizes: Iterable[int]) -> None:
+        """Allocate the sizes together, and release them."""
+        handles = []
+        try:
+            for nbytes in sizes:
+                handles.append(self.allocate(nbytes))
+        finally:
+            for handle in reversed(handles):
+                self.release(handle)
 
     def release_workspaces(self) -> None:
         while self.workspaces:
