@@ -14,7 +14,7 @@ transformers = pytest.importorskip("transformers")
 from tests.emulation.cases import CASES, measure  # noqa: E402
 from tests.emulation.record import READINGS  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("ignore:kvbudget", "ignore:PyTorch was compiled without")
+pytestmark = pytest.mark.filterwarnings("ignore:kvbudget", "ignore::FutureWarning")
 
 SOURCE, *LINES = map(json.loads, READINGS.read_text().splitlines())
 RECORDED = {line["case"]: line for line in LINES}

@@ -69,6 +69,12 @@ def test_a_small_model_trains_as_on_the_cpu(fake, make):
     torch.testing.assert_close(models["cuda"].state_dict(), host.state_dict(), check_device=False)
 
 
+def test_a_half_precision_batch_norm_updates_its_statistics(fake):
+    layer = nn.BatchNorm1d(2, momentum=0.5).to("cuda", torch.float16)
+    layer(torch.tensor([[1, 4], [3, 8]]).to("cuda", torch.float16)).sum().backward()
+    assert (layer.running_mean.tolist(), layer.bias.grad.tolist()) == ([1, 3], [2, 2])
+
+
 def test_random_values_follow_the_seed_and_spare_the_cpus_sequence(fake):
     torch.manual_seed(1)
     first, host = torch.randn(5, device="cuda").tolist(), torch.rand(1)

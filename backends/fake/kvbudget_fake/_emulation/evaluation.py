@@ -66,6 +66,15 @@ def _mapped(value: Any, convert: Callable[[Operand], torch.Tensor]) -> Any:
     return _CPU if isinstance(value, torch.device) else value
 
 
+def _read(operand: Operand) -> torch.Tensor:
+    return operand.read().contiguous() if operand.uniform else operand.read()
+
+
+def _widened(value: Any, *, every_type: bool) -> Any:
+    narrow = isinstance(value, torch.Tensor) and (every_type or value.dtype in _HALVES)
+    return value.float() if narrow else value
+
+
 @attrs.frozen(kw_only=True, eq=False)
 class Step:
     """One kernel's effect on values. A graph keeps its steps and runs them again."""
@@ -101,27 +110,23 @@ class Step:
     def call(self, convert: Callable[[Operand], torch.Tensor] | None = None) -> Any:
         """Run the CPU's kernel."""
         operator = self.operator
-        arguments = {
-            name: _mapped(value, convert or self._converter(name))
+        hosts = {
+            name: _mapped(value, convert or (Operand.window if name in operator.written else _read))
             for name, value in self.arguments.items()
         }
+        arguments = hosts
         if operator.name in _WIDENED and not operator.overwritten:
-            arguments |= {k: v for k, v in _SINGLE_PRECISION_SETTINGS.items() if k in arguments}
+            arguments = {
+                name: _widened(value, every_type=operator.name == "histc")
+                for name, value in hosts.items()
+            } | {name: value for name, value in _SINGLE_PRECISION_SETTINGS.items() if name in hosts}
         drawing = drawing_from(self.generator) if operator.random else nullcontext()
         with drawing, torch._C._DisableAutocast():
-            return operator.callable_for(arguments)(**arguments)
-
-    def _converter(self, name: str) -> Callable[[Operand], torch.Tensor]:
-        if name in self.operator.written:
-            return Operand.window
-        widen = self.operator.name in _WIDENED and not self.operator.overwritten
-
-        def read(operand: Operand) -> torch.Tensor:
-            values = operand.read().contiguous() if operand.uniform else operand.read()
-            narrow = values.dtype in _HALVES or self.operator.name == "histc"
-            return values.float() if widen and narrow else values
-
-        return read
+            results = operator.callable_for(arguments)(**arguments)
+        for name in operator.written:
+            if arguments.get(name) is not hosts.get(name):
+                hosts[name].copy_(arguments[name])
+        return results
 
     def _stays_uniform(self, inputs: list[Operand], outputs: list[Operand]) -> bool:
         """Follow one value through tensors of any size, such as those of zeros and ones."""

@@ -148,6 +148,8 @@ def _wrappers() -> dict[str, object]:
         ],
         "torch.storage._to": _move_storage,
         "torch._C._scatter": lambda tensor, devices, *_: [tensor.to(each) for each in devices],
+        # Otherwise a CUDA build hands a recurrent layer's weights to the real cuDNN.
+        "torch.backends.cudnn.is_acceptable": lambda tensor: False,
         "torch.Generator": generic_types.Generator,
         "torch.Stream": generic_types.Stream,
         "torch.Event": generic_types.Event,

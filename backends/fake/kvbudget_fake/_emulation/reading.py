@@ -9,6 +9,7 @@ import torch
 from kvbudget import UnsupportedError
 from kvbudget_fake._emulation.contents import Operand
 from kvbudget_fake._emulation.session import current_session
+from kvbudget_fake._events import warning_listeners
 
 _GO_BETWEENS = "torch", "kvbudget_fake", "contextlib"
 _WHY_UNKNOWN = (
@@ -48,6 +49,8 @@ def warn_of_nan(purpose: str) -> None:
 
 def warn(message: str) -> None:
     """Point the warning at the first caller outside torch and the emulation."""
+    for listener in warning_listeners:
+        listener(message)
     level, frame = 1, inspect.currentframe()
     while frame and frame.f_globals.get("__name__", "").split(".")[0] in _GO_BETWEENS:
         level, frame = level + 1, frame.f_back
