@@ -1,4 +1,7 @@
-"""How much memory is left for an LLM's KV cache, on any accelerator or on none."""
+"""How much memory is left for an LLM's KV cache, on any accelerator or on none.
+
+PYTEST_DONT_REWRITE, or pytest warns when `kvbudget fit` has imported this package before it.
+"""
 
 from kvbudget._budget import Budget, kv_budget
 from kvbudget._capabilities import capabilities, require

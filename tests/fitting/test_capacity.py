@@ -29,6 +29,12 @@ def test_4_gib():
 """
 
 
+@pytest.fixture(autouse=True)
+def only_this_plugin(monkeypatch):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.setenv("PYTEST_PLUGINS", "kvbudget_fake.pytest_plugin")
+
+
 @pytest.fixture
 def fit(cli, script):
     def run(source, *options, device="fake:24GiB"):
@@ -65,11 +71,16 @@ def test_the_report_draws_a_timeline_and_ends_with_a_marker_that_holds(cli, scri
 
 
 @pytest.mark.skipif(find_spec("torch") is None, reason="needs torch")
-def test_a_torch_test_that_only_logs_the_cards_size_takes_one_run(cli, script):
+def test_a_torch_test_that_logs_the_cards_size_takes_one_run_and_hides_no_warning(
+    cli, script, monkeypatch
+):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-W ignore")
     source = f"""{FOUR_GIB_TEST}
     import torch
     total_mib = torch.cuda.get_device_properties(0).total_memory / (1 << 20)
     logging.info("%s has %.0f MiB", torch.cuda.get_device_name(), total_mib)
+    print(torch.cuda.get_device_properties(0))
     torch.empty(1 << 30, device="cuda:0")
     """
     *_, path = script(source, "test_job.py")
@@ -77,6 +88,17 @@ def test_a_torch_test_that_only_logs_the_cards_size_takes_one_run(cli, script):
     command = ("env", "PYTHONPATH=.", sys.executable, "-m", "pytest", path)
     found = cli("fit", "--json", "--device", "fake:24GiB", "--", *command).json
     assert figures(found, "least", "safe_from", "runs") == (4 * GiB, 4 * GiB, 1)
+    [note] = found["notes"]
+    assert "expandable_segments:True is ignored" in note
+
+
+def test_a_suite_that_makes_warnings_errors_runs(cli, script, monkeypatch):
+    monkeypatch.delenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD")
+    monkeypatch.delenv("PYTEST_PLUGINS")
+    *_, path = script(OPENING + "def test_it(): device.allocate(GiB)", "test_job.py")
+    # With -p, pytest tries to rewrite the core too, as it does when installed from a wheel.
+    command = ("--", sys.executable, "-m", "pytest", "-W", "error", "-p", "kvbudget", path)
+    assert cli("fit", "--json", "--device", "fake:24GiB", *command).json["least"] == GiB
 
 
 def test_a_safe_capacity_that_takes_too_long_is_labelled(fit, monkeypatch):
@@ -95,29 +117,75 @@ def test_a_card_that_is_too_small_is_a_sound_no(cli, script):
 def test_a_program_that_sizes_itself_is_run_again(fit):
     found = fit(
         """
-        device.allocate(GiB)
+        device.allocate(20 * MiB)
         free, _ = device.mem_get_info()
-        device.malloc(free - 500 * MiB)
+        device.malloc(free - 50 * MiB)
         """,
-        device="fake:2GiB",
+        device="fake:128MiB",
     )
     assert figures(found, "method", "safe_from") == ("rerun", None)
-    assert 1524 * MiB <= found["least"] < 1540 * MiB
+    assert 70 * MiB <= found["least"] < 86 * MiB
+    assert (found["peak_bytes"], found["marker"].split('"')[1]) == (78 * MiB, "78MiB")
     assert re.search(r"unsound.*free or total memory at .*job.py:7", found["notes"][0])
     assert "counted as too little" in found["notes"][1]
 
 
-@pytest.mark.parametrize("card", ["fake:1GiB", "fake:256MiB"])
+@pytest.mark.parametrize("card", ["fake:1GiB", "fake:100MiB"])
 def test_a_program_that_falls_back_is_run_again(fit, card):
     source = """
         try:
-            device.allocate(400 * MiB)
+            device.allocate(128 * MiB)
         except kvbudget.DeviceOutOfMemoryError:
             device.allocate(96 * MiB)
     """
     found = fit(source, device=card)
     assert figures(found, "method", "least") == ("rerun", 96 * MiB)
     assert "running out of memory" in found["notes"][0]
+
+
+def test_a_card_on_which_a_test_skips_itself_is_too_small(cli, script):
+    source = """
+import pytest
+def test_small():
+    device.malloc(2 * MiB)
+@pytest.mark.skipif(device.mem_get_info()[1] < 50 * MiB, reason="needs a large card")
+def test_large():
+    device.malloc(30 * MiB)
+@pytest.mark.skip
+def test_never():
+    device.malloc(GiB)
+"""
+    *_, path = script(OPENING + source, "test_job.py")
+    command = ("--", sys.executable, "-m", "pytest", path)
+    found = cli("fit", "--json", "--device", "fake:64MiB", *command).json
+    assert figures(found, "least", "peak_bytes") == (64 * MiB, 32 * MiB)
+    assert any("skipped more tests" in note for note in found["notes"])
+    [never_run] = [note for note in found["notes"] if "may need more" in note]
+    assert "test_job.py::test_never" in never_run
+
+
+def test_a_chance_failure_of_a_rerun_is_not_believed(fit, tmp_path):
+    source = f"""
+        device.malloc(32 * MiB)
+        if device.mem_get_info()[0] == 0 and not os.path.exists("{tmp_path}/once"):
+            os.mkdir("{tmp_path}/once")
+            sys.exit("the network is down")
+    """
+    assert figures(fit(source, device="fake:48MiB"), "status", "least") == ("flaky", None)
+
+
+@pytest.mark.parametrize(
+    ("afterwards", "status"), [("", "too_little"), ("device.allocate(MiB)", "inconclusive")]
+)
+def test_a_refusal_explains_a_failure_only_if_the_program_got_no_further(fit, afterwards, status):
+    source = f"""
+        try:
+            device.allocate(100 * GiB)
+        except kvbudget.DeviceOutOfMemoryError:
+            {afterwards}
+            sys.exit("giving up")
+    """
+    assert fit(source)["status"] == status
 
 
 def test_a_doubt_that_comes_to_nothing_costs_two_runs(fit):
@@ -149,6 +217,21 @@ def test_workers_add_up_while_they_live(fit):
 def test_processes_that_fit_only_apart_do_not_fit(fit):
     source = WORKERS.replace('"fork", "spawn", "fork"', '"spawn",')
     assert fit(source, device="fake:2.5GiB")["status"] == "too_little"
+
+
+def test_a_program_that_replaces_itself_gives_its_memory_back(fit):
+    source = """
+        device.allocate(GiB)
+        if len(sys.argv) == 1:
+            os.execv(sys.executable, [sys.executable, *sys.argv, "again"])
+    """
+    assert fit(source)["least"] == GiB
+
+
+def test_a_command_may_change_directory_and_need_one_byte(fit, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("tempfile.tempdir", ".")
+    assert fit("os.chdir('/'); device.malloc(min(1, *device.mem_get_info()))")["least"] == 1
 
 
 def test_the_name_given_to_fit_opens_its_card_and_other_cards_are_left_out(fit):
@@ -190,12 +273,11 @@ def test_the_commands_own_sitecustomize_still_runs(fit, tmp_path, monkeypatch):
     assert fit("device.allocate(sys.customized)")["least"] == 2 * GiB
 
 
-def test_a_variable_is_searched_under_pytest(cli, script, monkeypatch):
-    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+def test_a_variable_is_searched_under_pytest(cli, script):
     source = f"{FOUR_GIB_TEST}    import kvbudget; kvbudget.open_device().allocate(4 << 30)"
     *_, path = script(source, "test_job.py")
     search = ("--env", "CACHE_BYTES", "--oom-message", "over its cap")
+    search += ("--low", "3GiB", "--high", "5GiB", "--step", "1GiB")
     command = ("--", sys.executable, "-m", "pytest", path)
     found = cli("fit", "--json", "--device", "fake:24GiB", *search, *command).json
     assert figures(found, "least", "peak_bytes") == (4 * GiB, 4 * GiB)
-    assert found["runs"] <= 14

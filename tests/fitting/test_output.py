@@ -21,7 +21,11 @@ def failure(*chunks, own=()):
         "RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
         "EL0004: [PID: 14004] Failed to allocate memory.",
         "NPU function error: call aclnnMatmul failed, error code is 207001",
-        "    | torch.OutOfMemoryError: HIP out of memory.",
+        "[Error]: Failed to apply for memory.",
+        "RuntimeError: Triton Error [CUDA]: out of memory",
+        "CUDADriverError: CUDA_ERROR_OUT_OF_MEMORY",
+        "    CUDA out of memory",
+        '  File "job.py", line 1\n    | torch.OutOfMemoryError: HIP out of memory.',
         "ValueError: Free memory on device cuda:0 (3.0/22.0 GiB) on startup is less than desired "
         "GPU memory utilization (0.92, 20.2 GiB).",
     ],
@@ -48,12 +52,16 @@ def test_a_cache_too_small_for_vllm_is_recognised(line):
         "ModuleNotFoundError: No module named 'room'",
         "RuntimeError: DefaultCPUAllocator: can't allocate memory",
         "Out of memory: Killed process 7 (python)",
-        '        raise RuntimeError("need (at least) 4 GiB")\n>       1 / 0\nE   ZeroDivisionError',
-        '>       assert wrong, "CUDA out of memory" + suffix\nE       NameError: suffix',
+        '== FAILURES ==\n        raise RuntimeError("need (at least) 4 GiB")\n>       1 / 0',
+        '== ERRORS ==\n>       assert wrong, "CUDA out of memory" + suffix\nE       NameError',
+        '  File "job.py", line 1\n    sys.exit("CUDA out of memory" + suffix)\nNameError: suffix',
     ],
 )
 def test_other_failures_and_quoted_source_are_inconclusive(output):
-    assert failure(output.encode(), own=["need (at least)"]) is Outcome.INCONCLUSIVE
+    stream = output.encode()
+    for cut in range(len(stream)):
+        chunks = stream[:cut], b"", stream[cut:]
+        assert failure(*chunks, own=["need (at least)"]) is Outcome.INCONCLUSIVE
 
 
 @given(st.binary(max_size=50), st.integers(0, 100), st.binary(max_size=50))

@@ -11,6 +11,11 @@ import pytest
 from kvbudget import GiB, MiB
 
 FIT = ("fit", "--device", "fake:24GiB")
+WITH_SHORT_GRACE = """
+import runpy, kvbudget.fitting._processes as processes
+processes._GRACE_SECONDS = 0.5
+runpy.run_module("kvbudget", run_name="__main__")
+"""
 
 
 def family(folder):
@@ -34,7 +39,7 @@ def short_grace(monkeypatch):
     monkeypatch.setattr("kvbudget.fitting._processes._GRACE_SECONDS", 0.5)
 
 
-@pytest.mark.parametrize("command", [[], ["no-such-program"], ["python job.py"], ["/"]])
+@pytest.mark.parametrize("command", [[], ["no-such-program"], ["python job.py"], ["A=1"], ["/"]])
 def test_a_missing_command_gets_one_line(cli, command):
     result = cli(*FIT, "--", *command)
     assert (result.code, result.out, result.err.count("\n")) == (2, "", 1)
@@ -61,6 +66,12 @@ def test_output_is_shown_as_text(cli):
     assert "[red]a[/b]" in result.out
     assert "signal 9" in result.out
     assert not {"\033", "\007"} & set(result.out)
+
+
+def test_output_that_the_terminal_cannot_encode_is_spelled_out(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "latin-1")
+    command = [sys.executable, "-m", "kvbudget", *FIT, "--", "sh", "-c", "echo '50% █'; exit 1"]
+    assert rb"50% \u2588" in subprocess.run(command, capture_output=True).stdout
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="daemons are followed on Linux")
@@ -96,11 +107,11 @@ def test_a_flood_of_output_takes_bounded_memory(cli, flood):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="daemons are followed on Linux")
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGQUIT, signal.SIGTERM])
 def test_an_interrupt_prints_what_is_known_and_leaves_nothing(tmp_path, number):
     shell = f"[ $N -gt {GiB} ] || {{ {family(tmp_path)}; touch {tmp_path}/ready; sleep 100; }}"
-    command = [sys.executable, "-m", "kvbudget", *FIT, "--json", "--env", "N", "--", "sh", "-c"]
-    with subprocess.Popen([*command, shell], stdout=subprocess.PIPE) as fit:
+    command = [sys.executable, "-c", WITH_SHORT_GRACE, *FIT, "--json", "--env", "N", "--"]
+    with subprocess.Popen([*command, "sh", "-c", shell], stdout=subprocess.PIPE) as fit:
         while not (tmp_path / "ready").exists() and fit.poll() is None:
             time.sleep(0.01)
         fit.send_signal(number)

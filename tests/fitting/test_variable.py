@@ -40,7 +40,7 @@ def test_a_given_top_that_fails_is_a_sound_no(search):
 def test_other_units_need_no_device(cli):
     shell = "[ $N -ge 1000 ] || { echo 'too (few) tokens'; exit 1; }"
     bounds = ("--low", 16, "--high", 4096, "--step", 16, "--oom-message", "too (few)")
-    result = cli("fit", "--env", "N", *bounds, "--", "sh", "-c", shell)
+    result = cli("fit", "--env", "N ", *bounds, "--", "sh", "-c", shell)
     assert result.code == 0
     assert "N=1008\n" in result.out
     assert "No marker" in result.out
@@ -85,6 +85,8 @@ def test_a_flaky_command_fails_the_confirming_run(search, tmp_path):
     ("options", "cause"),
     [
         (["--env", "N=1"], "name alone"),
+        (["--env", "$N"], "name alone"),
+        (["--env", "N", "--low", "16", "--high", "4096"], "plain numbers"),
         (["--env", "N", "--high", "4096"], "plain numbers"),
         (["--env", "N", "--high", "0.9"], "give all of"),
         (["--env", "N", "--low", "1", "--high", "9", "--step", "0"], "above zero"),

@@ -7,6 +7,8 @@ from kvbudget.testing import MemoryGuardError, memory_guard
 from kvbudget_fake import FakeDevice
 from tests.testing.devices import Quiet, bare
 
+pytestmark = pytest.mark.usefixtures("quick_gc")
+
 
 @pytest.fixture(params=["reporting", "quiet"])
 def device(request):
@@ -77,6 +79,11 @@ def test_device_wide_figures_are_called_so():
     device = bare()
     with pytest.raises(MemoryGuardError, match="others"), memory_guard(MiB, device=device):
         device.malloc(GiB)
+
+
+def test_a_guard_on_the_wrong_device_warns(device):
+    with pytest.warns(RuntimeWarning, match="took no memory"), memory_guard(GiB, device=device):
+        FakeDevice(total_bytes=8 * GiB).allocate(2 * GiB)
 
 
 def test_the_blocks_own_error_passes_through(device):

@@ -27,18 +27,17 @@ def only_this_plugin(pytester, monkeypatch):
 
 
 @needs_torch
-def test_a_plain_torch_test_passes_on_an_l4_and_conftest_sees_the_gpu(pytester):
+def test_a_plain_torch_test_passes_on_an_l4_and_runs_out_of_memory_on_2_gib(pytester):
     pytester.makeconftest("import torch\nassert torch.cuda.is_available()")
-    pytester.makepyfile(PLAIN_GPU_TEST)
-    pytester.runpytest_subprocess("--fake-device", "l4").assert_outcomes(passed=1)
-
-
-@needs_torch
-def test_a_plain_torch_test_runs_out_of_memory_on_2_gib(pytester):
-    pytester.makepyfile(PLAIN_GPU_TEST)
-    result = pytester.runpytest_subprocess("--fake-device=2GiB")
-    result.assert_outcomes(failed=1)
-    result.stdout.fnmatch_lines(["E *torch.OutOfMemoryError: CUDA out of memory*"])
+    on_2_gib = """
+    @pytest.mark.parametrize("fake_device", ["2GiB"], indirect=True)
+    def test_small_card(fake_device):
+        test_4_gib()
+    """
+    pytester.makepyfile(PLAIN_GPU_TEST + on_2_gib)
+    result = pytester.runpytest_subprocess("--fake-device", "l4")
+    result.assert_outcomes(passed=1, failed=1)
+    result.stdout.fnmatch_lines(["E *OutOfMemoryError: CUDA out of memory*capacity of 2.00 GiB*"])
 
 
 def test_the_suites_card_is_the_fixtures_and_children_get_one_like_it(pytester):
@@ -122,15 +121,20 @@ def test_the_marker_and_the_fixture(pytester):
         @pytest.mark.memory_guard("1GiB", section="capture")
         def test_skip():
             pytest.skip()
+
+        @pytest.mark.memory_guard("1GiB", 1.3)
+        def test_misuse():
+            pass
         """
     )
     result = pytester.runpytest_subprocess()
-    result.assert_outcomes(passed=1, failed=4, skipped=1)
+    result.assert_outcomes(passed=1, failed=5, skipped=1)
     result.stdout.fnmatch_lines(
         [
             "memory_guard: *used 112.00 MiB*allowed 110.00 MiB*baseline of 100.00 MiB times 1.1",
             "E *DeviceOutOfMemoryError*",
             "memory_guard: *leaked 2.00 MiB*",
             "memory_guard: section 'capture' never ran*",
+            "memory_guard() takes *; after the baseline, name each argument*",
         ]
     )

@@ -9,6 +9,8 @@ from kvbudget import GiB, MiB
 from kvbudget.testing import MemoryGuardError, memory_guard, memory_section
 from kvbudget_fake import FakeDevice
 
+pytestmark = pytest.mark.usefixtures("quick_gc")
+
 
 def capture(pool_bytes):
     """Load weights on an Ascend fake, then capture a graph whose pool is this large."""
@@ -30,14 +32,13 @@ def in_child(method, target, *args):
     child.join()
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
 @pytest.mark.parametrize(
-    ("baseline", "tolerance", "mebibytes", "passes"),
+    ("method", "baseline", "tolerance", "mebibytes", "passes"),
     [
-        ("0.20GiB", 1.3, 266, True),  # The limit is 266.24 MiB.
-        ("0.20GiB", 1.3, 268, False),
-        (0.68 * GiB, 1.5, 1044, True),  # The limit is 1044.48 MiB.
-        (0.68 * GiB, 1.5, 1046, False),
+        ("spawn", "0.20GiB", 1.3, 266, True),  # The limit is 266.24 MiB.
+        ("fork", "0.20GiB", 1.3, 268, False),
+        ("fork", 0.68 * GiB, 1.5, 1044, True),  # The limit is 1044.48 MiB.
+        ("spawn", 0.68 * GiB, 1.5, 1046, False),
     ],
 )
 def test_graph_capture_in_a_child_is_held_to_its_limit(

@@ -1,4 +1,7 @@
-"""A deterministic twin of an accelerator, which uses no memory for what it allocates."""
+"""A deterministic twin of an accelerator, which uses no memory for what it allocates.
+
+PYTEST_DONT_REWRITE, or pytest warns when `kvbudget fit` has imported this package before it.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -35,3 +35,6 @@ class Event:
 
 observer_makers: list[Callable[[Settings, Ledger], Callable[[Event], object]]] = []
 """Each is asked for an observer of every fake device that this process goes on to make."""
+
+warning_listeners: list[Callable[[str], object]] = []
+"""Each is told every warning of the emulation, which the program's own filters may hide."""

@@ -13,6 +13,7 @@ from kvbudget_fake._fitting import CARD_VARIABLE
 
 if TYPE_CHECKING:
     from kvbudget_fake._device import FakeDevice
+    from kvbudget_fake._fitting.trace import Trace
 
 __all__ = ["fake_device"]
 
@@ -35,8 +36,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "memory_guard(baseline, tolerance=1.0, leak=None, section=None, device=None): fail if the "
-        "test takes more device memory than baseline times tolerance, or keeps more than leak",
+        "memory_guard(baseline, *, tolerance=1.0, leak=None, section=None, device=None): fail if "
+        "the test takes more device memory than baseline times tolerance, or keeps more than leak",
     )
     _use_card(config, config.getoption("fake_device"))  # For a plugin that a conftest.py loaded.
 
@@ -51,8 +52,9 @@ def _use_card(config: pytest.Config, card: str | None) -> None:
 
     # Python adopts a parent's card as it starts, unless the command replaced PYTHONPATH. The card
     # of `kvbudget fit` beats the option, because a rerun must be able to resize it.
-    recorded = standing.adopt_inherited_card()
-    if card is not None and not recorded:
+    if trace := standing.adopt_inherited_card():
+        config.pluginmanager.register(_SkipRecorder(trace))
+    elif card is not None:
         stack = ExitStack()
         config.add_cleanup(stack.close)
         try:
@@ -60,6 +62,19 @@ def _use_card(config: pytest.Config, card: str | None) -> None:
         except KVBudgetError as error:
             raise pytest.UsageError(f"--fake-device: {error}") from None
     config.stash[_suite_card] = standing.current_card()
+
+
+class _SkipRecorder:
+    """Tells `kvbudget fit` of skips, since a suite that skips on a small card still passes."""
+
+    def __init__(self, trace: "Trace") -> None:
+        self._trace = trace
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
+        if report.skipped:
+            self._trace.add_skipped_test(report.nodeid)
+
+    pytest_collectreport = pytest_runtest_logreport
 
 
 def pytest_report_header(config: pytest.Config) -> str | None:
@@ -94,9 +109,14 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
     from kvbudget import BackendUnavailableError, KVBudgetError
     from kvbudget.testing import memory_guard
 
+    try:
+        guard = memory_guard(*marker.args, **marker.kwargs)
+    except TypeError as error:
+        hint = "after the baseline, name each argument: tolerance, leak, section or device"
+        raise pytest.fail.Exception(f"{error}; {hint}", pytrace=False) from None
     in_test = False
     try:
-        with memory_guard(*marker.args, **marker.kwargs):
+        with guard:
             in_test = True
             yield
             in_test = False

@@ -45,7 +45,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "Bounds and step are sizes, and the command gets bytes. For other units, such as tokens "
         "or a fraction, give all three as plain numbers.",
     )
-    search.add_argument("--env", metavar="NAME", help="find the least value of this variable")
+    search.add_argument(
+        "--env", type=str.strip, metavar="NAME", help="find the least value of this variable"
+    )
     search.add_argument("--low", help="a value that fails (default: one step)")
     search.add_argument("--high", help="a value that passes (default: half of free memory, or all)")
     search.add_argument("--step", help="how close the answer must be (default: 16MiB)")
@@ -74,9 +76,10 @@ def _command(args: argparse.Namespace) -> Command:
     if not arguments:
         raise InputError("no command to run; give one after --, such as `-- pytest test_model.py`")
     if shutil.which(arguments[0]) is None:
+        example = "env NAME=VALUE python script.py" if "=" in arguments[0] else "python script.py"
         raise InputError(
             f"cannot find a program {arguments[0]!r} to run; after -- give a program and its "
-            "arguments as separate words, such as `-- python script.py`"
+            f"arguments as separate words, such as `-- {example}`"
         )
     if not args.timeout > 0:
         raise InputError(f"--timeout must be a number of seconds above zero, not {args.timeout:g}")

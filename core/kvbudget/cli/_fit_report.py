@@ -44,6 +44,7 @@ def show(findings: Findings, variable: str | None) -> None:
     out = console()
     if output := _failed_output(findings):
         out.print("The end of the last run's output:", style="bold")
+        output = output.encode(out.encoding, "backslashreplace").decode(out.encoding)
         for line in Text.from_ansi(output).plain.splitlines()[-_OUTPUT_LINES:]:
             indent = " " * (len(line) - len(line.lstrip()))
             out.print(f"  | {indent}{printable(line)}", soft_wrap=True)

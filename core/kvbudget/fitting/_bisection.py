@@ -26,7 +26,10 @@ def bisect(known: Findings, passes: Callable[[Value], bool], step: Value) -> tup
 
 
 def confirm(passes: Callable[[Value], bool], value: Value, *, expected: bool) -> Value:
-    """Run again with a value that has been tried."""
+    """Run again with a value that has been tried.
+
+    One chance failure sends a bisection far too high, and only repeating it shows that.
+    """
     if passes(value) != expected:
         raise SearchStopped(
             Status.FLAKY,

@@ -5,6 +5,7 @@ from kvbudget.fitting._bisection import DEFAULT_STEP, bisect, confirm
 from kvbudget.fitting._output import Outcome
 from kvbudget.fitting._rehearsal import Recording
 from kvbudget.fitting._replay import OutOfTime, least_capacity, safe_capacity
+from kvbudget.fitting._runs import Run
 from kvbudget.fitting._trials import SearchStopped, Status, Trials, Value, show_value
 
 _SAFE_FROM_SHARE = 0.1
@@ -84,24 +85,43 @@ def _rerun(
     """Test replay's answer and the byte below it, and bisect if the program adapts."""
     known = trials.findings
 
+    def judge(run: Run) -> Outcome:
+        """It passed on a larger card, and a program that adapts may give up in any way."""
+        again = trials.recording
+        if run.outcome is Outcome.INCONCLUSIVE and run.exit_status is not None:
+            ending = "failed with no known sign of too little memory"
+        elif run.outcome is Outcome.PASS and again is None:
+            ending = "passed without using the card"
+        elif run.outcome is Outcome.PASS and again and again.skipped_tests > first.skipped_tests:
+            ending = "skipped more tests"
+        else:
+            return run.outcome
+        known.note(
+            f"On a smaller card it {ending}. That was counted as too little, since only the "
+            "card's size had changed."
+        )
+        return Outcome.SHORTFALL
+
     def passes(capacity: Value) -> bool:
-        outcome = trials.run(f"a card of {show_value(capacity)}", capacity=int(capacity))
-        # A test that skips itself on a small card passes without having run.
-        return outcome is Outcome.PASS and trials.recording is not None
+        label = f"a card of {show_value(capacity)}"
+        return trials.run(label, capacity=int(capacity), judge=judge) is Outcome.PASS
 
     if not passes(predicted):
         known.failed_at = predicted
     else:
         known.passed_at = predicted
         allocated_alike = trials.recording is not None and trials.recording.digest == first.digest
-        if not passes(predicted - 1):
+        if predicted - 1 <= first.context_bytes or not passes(predicted - 1):
             known.least, known.failed_at = predicted, predicted - 1
             if allocated_alike and not first.refused:
                 known.safe_from = _replayed_safe_from(trials, first, total_bytes, seconds)
             return
         known.passed_at, known.failed_at = predicted - 1, first.context_bytes
-    _, passing = bisect(known, passes, DEFAULT_STEP)
+    failing, passing = bisect(known, passes, DEFAULT_STEP)
+    if failing > first.context_bytes:
+        confirm(passes, failing, expected=False)
     known.least = confirm(passes, passing, expected=True)
     known.note(
-        "Reruns bisect the capacity, so a smaller card may also pass, and a larger one may fail."
+        "Reruns bisect the capacity, so a smaller card may also pass, and a larger one may fail. "
+        "The command may do less on a small card: the peak and the marker are for the given one."
     )

@@ -23,7 +23,7 @@ def fit(
 ) -> Findings:
     """Search for the least value of ``variable``, or without one the least capacity."""
     with _interruptible_once(), tempfile.TemporaryDirectory(prefix="kvbudget-fit-") as scratch:
-        trials = Trials(command, device, Path(scratch), progress)
+        trials = Trials(command, device, Path(scratch).absolute(), progress)
         findings = trials.findings
         try:
             if variable is not None:
@@ -73,7 +73,7 @@ def _interruptible_once() -> Iterator[None]:
 
     previous = {}
     if threading.current_thread() is threading.main_thread():
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 previous[number] = signal.signal(number, interrupt)
     try:

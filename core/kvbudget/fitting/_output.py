@@ -7,6 +7,7 @@ from collections.abc import Iterable
 _TAIL_BYTES = 8192
 _LONGEST_LINE = 1 << 16
 # Tracebacks quote source, where a message is only text that was not necessarily raised.
+_TRACEBACK_OPENINGS = (b'  file "', b"= failures =", b"= errors =")
 _QUOTED_SOURCE = re.compile(rb">   |    (?! *\|)")
 
 
@@ -28,8 +29,13 @@ _EXHAUSTED = (
     "error: out of memory",
     "outofmemoryerror:",
     "_status_alloc_failed",
+    "cuda_error_out_of_memory",
+    "cudaerrormemoryallocation",
+    # Triton.
+    "[cuda]: out of memory",
     # CANN: EL0004 and 207001 are its codes for a failed device allocation.
     "el0004",
+    "failed to apply for memory",
     "error code is 207001",
     "error code:207001",
     # vLLM, when the share that it was told to take is not free.
@@ -57,14 +63,20 @@ class OutputScanner:
             ],
         }
         self._seen: set[Outcome] = set()
+        self._after_traceback = False
         self._tail = b""
         self._open_line = b""
 
     def feed(self, chunk: bytes) -> None:
         self._tail = (self._tail + chunk[-_TAIL_BYTES:])[-_TAIL_BYTES:]
         text = self._open_line + chunk.lower()
+        plain = b"" if self._after_traceback else _before_traceback(text)
+        self._after_traceback |= len(plain) < len(text)
+        rest = text[len(plain) :]
         for outcome, messages in self._sought.items():
-            if outcome not in self._seen and any(_says(text, each) for each in messages):
+            if outcome not in self._seen and any(
+                each in plain or _says(rest, each) for each in messages
+            ):
                 self._seen.add(outcome)
         self._open_line = text[text.rfind(b"\n") + 1 :][-_LONGEST_LINE:]
 
@@ -76,6 +88,12 @@ class OutputScanner:
     def failure(self) -> Outcome:
         """What a failure with this output means."""
         return next((each for each in self._sought if each in self._seen), Outcome.INCONCLUSIVE)
+
+
+def _before_traceback(text: bytes) -> bytes:
+    for opening in _TRACEBACK_OPENINGS:
+        text = text.partition(opening)[0]
+    return text
 
 
 def _says(text: bytes, message: bytes) -> bool:

@@ -21,6 +21,10 @@ class Recording:
     """No smaller card could hold what was allocated at one time."""
     refused: bool
     """An allocation failed."""
+    ended_refused: bool
+    """An allocation failed, and none succeeded after it."""
+    skipped_tests: int
+    """How many tests did not run, or failed as expected."""
     overflowed: bool
     """The processes would not have fitted on the card together, though each was given room."""
     own_card: bool

@@ -79,9 +79,17 @@ class Trials:
         self._scratch = scratch
 
     def run(
-        self, label: str, *, variables: Mapping[str, str] = {}, capacity: int | None = None
+        self,
+        label: str,
+        *,
+        variables: Mapping[str, str] = {},
+        capacity: int | None = None,
+        judge: Callable[[Run], Outcome] = lambda run: run.outcome,
     ) -> Outcome:
-        """Run once. Anything but a pass or too little memory stops the search."""
+        """Run once. Anything but a pass or too little memory stops the search.
+
+        ``capacity`` resizes a simulated card, and the usage and notes of such a run are not kept.
+        """
         self.progress(f"run {len(self.findings.runs) + 1}: {label} ... ")
         if self.device is None:
             run, usage = run_command(self._command, variables), None
@@ -92,17 +100,13 @@ class Trials:
         else:
             total = self.device.mem_get_info()[1] if capacity is None else capacity
             run, usage = self._rehearse(self.rehearsal, variables, total)
-        if capacity is not None and run.outcome is Outcome.INCONCLUSIVE and run.exit_status:
-            # It passed on a larger card, and a program that adapts may complain in any words.
-            run = attrs.evolve(run, outcome=Outcome.SHORTFALL)
-            self.findings.note(
-                "On a smaller card it failed with no known sign of too little memory. That was "
-                "counted as too little, since only the card's size had changed."
-            )
+            for note in self.recording.notes if self.recording and capacity is None else ():
+                self.findings.note(note)
+        run = attrs.evolve(run, outcome=judge(run))
         verdicts = {Outcome.PASS: "pass", Outcome.INCONCLUSIVE: "inconclusive"}
         self.progress(f"{verdicts.get(run.outcome, 'too little memory')} ({run.seconds:.1f} s)\n")
         self.findings.runs.append(run)
-        if run.outcome is Outcome.PASS:
+        if run.outcome is Outcome.PASS and capacity is None:
             self.findings.usage = usage
         if run.outcome is Outcome.INCONCLUSIVE:
             raise SearchStopped(Status.INCONCLUSIVE, f"the run with {label} {self._explain(run)}")
@@ -119,9 +123,8 @@ class Trials:
         self.recording = recording = rehearsal.recording(folder, total_bytes) if finished else None
         if recording is None:
             return run, None
-        for note in recording.notes:
-            self.findings.note(note)
-        if recording.overflowed or (run.outcome is Outcome.INCONCLUSIVE and recording.refused):
+        unexplained = run.outcome is Outcome.INCONCLUSIVE
+        if recording.overflowed or (unexplained and recording.ended_refused):
             run = attrs.evolve(run, outcome=Outcome.EXHAUSTED)
         return run, Usage(
             scope="recording",

@@ -1,5 +1,6 @@
 """Searching for the least value of an environment variable."""
 
+import re
 from decimal import Decimal
 
 import attrs
@@ -23,14 +24,15 @@ class Variable:
     high_is_guess: bool = False
 
     def __attrs_post_init__(self) -> None:
-        if not self.name or "=" in self.name:
+        if not re.fullmatch(r"[^\s=$]+", self.name):
             raise InputError(f"--env takes a variable's name alone, not {self.name!r}")
         if self.step <= 0:
             raise InputError("--step must be above zero")
-        if self.low >= self.high:
+        if self.low + self.step > self.high:
             raise InputError(
-                f"--low, {show_value(self.low)}, must be below --high, {show_value(self.high)}; "
-                "for units other than bytes, give --low, --high and --step as plain numbers"
+                f"--high, {show_value(self.high)}, must be at least a --step of "
+                f"{show_value(self.step)} above --low, {show_value(self.low)}; for units other "
+                "than bytes, give all three as plain numbers"
             )
 
 
@@ -53,7 +55,6 @@ def search_variable(trials: Trials, variable: Variable) -> None:
             )
         known.failed_at = variable.low
     failing, passing = bisect(known, passes, variable.step)
-    # One chance failure sends a bisection far too high, and only repeating it shows that.
     confirm(passes, failing, expected=False)
     known.least = confirm(passes, passing, expected=True)
 
@@ -84,5 +85,6 @@ def _passing_value(trials: Trials, variable: Variable) -> Value:
     raise SearchStopped(
         Status.TOO_LITTLE,
         f"memory ran short with every value of {variable.name} that was tried, up to "
-        f"{show_value(variable.high)}; use a larger device, or give a value that passes as --high",
+        f"{show_value(variable.high)}; check the variable's name, use a larger device, or give "
+        "a value that passes as --high",
     )

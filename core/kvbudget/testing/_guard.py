@@ -1,6 +1,7 @@
 """Failing a block of code that takes too much memory, or leaks."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fractions import Fraction
@@ -53,6 +54,13 @@ def memory_guard(
         yield result
     result.used_bytes = used = max(use.used_bytes for use in uses)
     result.leaked_bytes = leaked = max(use.leaked_bytes for use in uses)
+    if baseline_bytes and not used:
+        warnings.warn(
+            f"memory_guard: {subject} took no memory from the device that was measured; if it uses "
+            "another, give that one as device=, and if it works in another process, mark a section",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
     faults = []
     if baseline_bytes is not None:

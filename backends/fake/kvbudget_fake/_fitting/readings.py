@@ -44,7 +44,8 @@ def _only_shown(code: CodeType, offset: int, *, is_script: bool) -> bool:
         if (
             isinstance(node, ast.Call | ast.Attribute)
             and (node.end_lineno, node.end_col_offset) == (end_line, end_column)
-            and _last_name(node) in _READERS
+            and _last_name(node)
+            in _READERS | _PRINTERS  # A card's properties read it as they print.
         ):
             return _Flow(tree, is_script=is_script).ends_in_print(node)
     return False

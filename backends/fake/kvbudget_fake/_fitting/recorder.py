@@ -38,6 +38,7 @@ class _Writer:
         sign = trace.folder / str(self.pid)
         self._sign = os.open(sign, os.O_WRONLY | os.O_CREAT, 0o600)
         fcntl.lockf(self._sign, fcntl.LOCK_EX)
+        self._note_exit(sign.name)  # Of the program that this one replaced by exec, if any.
         sign.rename(self._living / sign.name)
 
     def start(self, serial: int, user: User) -> None:
@@ -57,12 +58,15 @@ class _Writer:
     def note_exits(self) -> None:
         for name in os.listdir(self._living):  # noqa: PTH208 (this runs at every allocation)
             if int(name) != self.pid:
-                sign = self._living / name
-                with suppress(OSError), sign.open("r+b") as file:
-                    fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    for number in file.read().split():
-                        self.write(Action.CLOSE, int(number))
-                    sign.unlink()
+                self._note_exit(name)
+
+    def _note_exit(self, name: str) -> None:
+        sign = self._living / name
+        with suppress(OSError), sign.open("r+b") as file:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for number in file.read().split():
+                self.write(Action.CLOSE, int(number))
+            sign.unlink()
 
 
 class Recorder:

@@ -140,12 +140,16 @@ def read_recording(folder: Path, total_bytes: int) -> Recording | None:
     processes = len({user.pid for user in users.values()})
     fits = bool(given) and _replay(trace, users, total_bytes)[0]
     replay = _Replay(trace, users, total_bytes if fits else LARGEST_CARD)
-    levels, floor_bytes, digest, refused = array("q", [0]), 0, 0, False
+    levels, floor_bytes, digest = array("q", [0]), 0, 0
+    refused = ended_refused = False
     for card, action, nbytes in replay.play():
         levels.append(card.used_bytes)
         floor_bytes = max(floor_bytes, card.needed_bytes)
         digest = hash((digest, action, nbytes))
-        refused = refused or action == Action.REFUSAL
+        if action == Action.REFUSAL:
+            refused = ended_refused = True
+        elif nbytes and action in (Action.ALLOCATE, Action.MALLOC):
+            ended_refused = False
     left = (each.needed_bytes - each.settings.context_bytes for each in replay.running.values())
     return Recording(
         levels=levels,
@@ -153,22 +157,31 @@ def read_recording(folder: Path, total_bytes: int) -> Recording | None:
         left_bytes=sum(left),
         floor_bytes=floor_bytes,
         refused=refused,
+        ended_refused=ended_refused,
+        skipped_tests=len(trace.skipped_tests()),
         overflowed=bool(given) and processes > 1 and not fits,
         own_card=not given,
         digest=digest,
         doubt=next((reason for card, reason in trace.doubts() if card in replay.cards), None),
-        notes=list(_notes(processes, len(given), len(everyone))),
+        notes=list(_notes(trace, processes, len(given), len(everyone))),
         replay=partial(_replay, trace, users),
     )
 
 
-def _notes(processes: int, on_given_card: int, on_any_card: int) -> Iterator[str]:
+def _notes(trace: Trace, processes: int, on_given_card: int, on_any_card: int) -> Iterator[str]:
+    for warning in trace.warnings():
+        yield f"The emulation warned: {warning}."
+    if skipped := trace.skipped_tests():
+        yield f"Tests that were skipped or expected to fail may need more, such as {skipped[0]}."
     if processes > 1:
         yield (
             "Several processes used the card. Their memory is added up in the order that this run "
             "happened to have. The marker measures one process: for a worker, mark a section."
         )
     if not on_given_card:
-        yield "The command builds its own fake cards, so the figures are for those, not --device."
+        yield (
+            "The command builds its own fake cards, so the figures are for those, not --device. "
+            "A guard sees such a card only if it is given as device=."
+        )
     elif on_any_card > on_given_card:
         yield "The command also builds fake cards of its own, which are left out."

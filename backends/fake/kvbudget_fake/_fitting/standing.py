@@ -14,7 +14,7 @@ from kvbudget import use_device
 from kvbudget_fake._backend import backend
 from kvbudget_fake._device import FakeDevice
 from kvbudget_fake._emulation import device_names, emulate
-from kvbudget_fake._events import observer_makers
+from kvbudget_fake._events import observer_makers, warning_listeners
 from kvbudget_fake._fitting import CARD_VARIABLE
 from kvbudget_fake._fitting.torch_import import on_torch_import
 from kvbudget_fake._fitting.trace import Trace, settings_from
@@ -50,24 +50,26 @@ def stand_on(card: FakeDevice) -> Iterator[FakeDevice]:
 
 
 @functools.cache
-def adopt_inherited_card() -> bool:
-    """Stand for good on the card that the parent chose, and say whether it is being recorded."""
+def adopt_inherited_card() -> Trace | None:
+    """Stand for good on the card that the parent chose, and return its trace if it has one."""
     if CARD_VARIABLE not in os.environ:
-        return False
+        return None
     inherited = json.loads(os.environ[CARD_VARIABLE])
     until_exit = ExitStack()
     atexit.register(until_exit.close)
     names = []
-    if inherited["folder"]:
+    trace = Trace(Path(inherited["folder"])) if inherited["folder"] else None
+    if trace:
         from kvbudget_fake._fitting.recorder import Recorder
 
-        recorder = Recorder(Trace(Path(inherited["folder"])))
+        recorder = Recorder(trace)
+        warning_listeners.append(functools.cache(trace.add_warning))
         observer_makers.append(recorder.observer_for)
         atexit.register(recorder.stop)  # What the interpreter frees as it ends was left behind.
         names.append(os.environ.get("KVBUDGET_DEVICE", "fake"))
     card = FakeDevice(**attrs.asdict(settings_from(inherited["settings"]), recurse=False))
     until_exit.enter_context(_occupied(card, *names))
-    return bool(inherited["folder"])
+    return trace
 
 
 @contextmanager

@@ -79,6 +79,18 @@ class Trace:
         """List each card on which the program might act otherwise at another size, and why."""
         return self._lines("doubts")
 
+    def add_warning(self, message: str) -> None:
+        self._add_line("warnings", message)
+
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(self._lines("warnings")))
+
+    def add_skipped_test(self, name: str) -> None:
+        self._add_line("skipped", name)
+
+    def skipped_tests(self) -> list[str]:
+        return self._lines("skipped")
+
     def _add_line(self, name: str, value: object) -> None:
         with (self.folder / name).open("a") as file:
             file.write(json.dumps(value, default=sorted) + "\n")
