@@ -54,13 +54,16 @@ class Reference:
         ).create_engine_config(UsageContext.OPENAI_API_SERVER)
         stage_count = config.parallel_config.pipeline_parallel_size
         with set_current_vllm_config(config):
-            parameters, layers, layouts = zip(
-                *(self._build_stage(config, stage) for stage in range(stage_count)), strict=True
-            )
+            parameters, layers, layouts = zip(*self._build_stages(config), strict=True)
             block_size = config.cache_config.block_size  # As logged; the core then changes it.
             executor = MagicMock()
             executor.get_kv_cache_specs.return_value = list(layers)
-            executor.get_kv_cache_layer_configs.return_value = list(layers)
+            # Where stages disagree on the block size, 0.35 settles it and asks them again.
+            executor.get_kv_cache_layer_configs.side_effect = lambda: (
+                [self._build_stage(config, stage)[1] for stage in range(stage_count)]
+                if executor.set_mamba_block_size.called
+                else list(layers)
+            )
             executor.get_supported_kv_cache_layouts.return_value = list(layouts)
             given = [settings["kv_cache_memory_bytes"]] * stage_count
             executor.determine_available_memory.return_value = given
@@ -129,6 +132,17 @@ class Reference:
         # MiMo's repository defines its config in code, as Qwen2's under another name.
         mimo = type("MiMoConfig", (transformers.Qwen2Config,), {"model_type": "mimo"})
         transformers.AutoConfig.register("mimo", mimo)
+
+    def _build_stages(self, config: Any) -> list[tuple[int, Any, Any]]:
+        """Each worker has a copy of the config, so none sees the block size that another chose."""
+        cache = vars(config.cache_config)
+        initial, stages, chosen = dict(cache), [], []
+        for stage in range(config.parallel_config.pipeline_parallel_size):
+            cache.update(initial)
+            stages.append(self._build_stage(config, stage))
+            chosen.append(dict(cache))
+        cache.update(max(chosen, key=lambda fields: fields["block_size"]))
+        return stages
 
     def _build_stage(self, config: Any, stage: int) -> tuple[int, Any, Any]:
         import torch

@@ -62,6 +62,7 @@ def test_every_published_config_is_answered_or_refused_with_the_cause(shared, cl
         result = cli("plan", folder, "--device", "b200", "-tp", 8 if "-" in folder.name else 1)
         if result.code == 2:
             assert result.err.count("\n") == 1
-            assert "not modelled" in result.err or "does not divide" in result.err, folder.name
+            causes = ("not modelled", "does not divide", "cuts its quantization groups")
+            assert any(cause in result.err for cause in causes), folder.name
         else:
             assert "KV cache" in result.out

@@ -46,7 +46,9 @@ def planned(hub, tmp_path, name):
         "no_proxy": "127.0.0.1",
     }
     command = [sys.executable, "-m", "kvbudget", "plan", name, "--device", "h200"]
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=20)
+    return subprocess.run(
+        command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=20
+    )
 
 
 def refusal(hub, tmp_path, name):
@@ -56,6 +58,11 @@ def refusal(hub, tmp_path, name):
 
 
 def test_a_gated_model_is_refused(hub, tmp_path):
+    assert "is gated" in refusal(hub, tmp_path, "owner/gated")
+
+
+def test_a_folder_named_after_the_owner_does_not_hide_the_hub(hub, tmp_path):
+    (tmp_path / "owner").mkdir()
     assert "is gated" in refusal(hub, tmp_path, "owner/gated")
 
 

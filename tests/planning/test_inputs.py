@@ -135,7 +135,15 @@ def test_an_absurd_or_unmodelled_config_is_refused_by_name(cli, model, changes, 
         ("--enable-lora", "LoRA"),
         ("--cpu-offload-gb=10", "offloading"),
         ("--max-model-length 4096", "did you mean --max-model-len?"),
-        ("-cc.mode 0", "'mode'"),
+        ("-cc.mode 1", "'mode' 1"),
+        ("-cc.splitting_ops []", "'splitting_ops'"),
+        ("-cc.cudagraph_mode everything", "FULL_AND_PIECEWISE"),
+        ("--load-format bitsandbytes", "--load-format bitsandbytes"),
+        ("--max-logprobs -1", "--max-logprobs -1"),
+        ("--runner pooling", "--runner pooling"),
+        ("--rope-scaling {}", "--hf-overrides"),
+        ("--attention-backend flashmla --block-size 32", "multiple of 64"),
+        ("--max-num 8", "--max-num"),
         ("second-model", "one model"),
     ],
 )
@@ -151,6 +159,37 @@ def test_the_last_of_two_spellings_wins_and_json_fields_merge(cli):
     assert found["settings"]["tensor_parallel_size"] == 2
     assert found["settings"]["max_model_len"] == 8192
     assert found["memory"]["graphs"]["bytes"] > 0
+
+
+@pytest.mark.parametrize(
+    ("pasted", "plain"),
+    [
+        ("--tensor-parallel 2 --gpu-memory-util 0.9", "-tp 2 --gpu-memory-utilization 0.9"),
+        ("--kv-cache-memory 9G", "--kv-cache-memory-bytes 9G"),
+        ("--runner generate --cpu-offload-gb 0 --no-enable-lora -dcp 1 --load-format auto", ""),
+        ("-dp 2 --data-parallel-size-local 2", "-dp 2"),
+        ("-O3 -cc.mode 3 -cc.cache_dir x", ""),
+        ("-O0", "--enforce-eager"),
+        ("-O 1", "-cc.cudagraph_mode PIECEWISE"),
+        ("--cudagraph-capture-sizes 1 2 4", "--max-cudagraph-capture-size 4"),
+        ("--attention-config.backend FLASHINFER", "--attention-backend flashinfer"),
+        (
+            "--hf-overrides.rope_scaling.rope_type yarn --hf-overrides.rope_scaling.factor 4",
+            '--hf-overrides {"rope_scaling":{"rope_type":"yarn","factor":4}}',
+        ),
+    ],
+)
+def test_flags_that_vllm_treats_alike_give_the_same_plan(cli, pasted, plain):
+    found, expected = (cli("plan", QWEN3_8B, *H100, *each.split()) for each in (pasted, plain))
+    assert found.json == expected.json
+
+
+def test_the_start_of_a_pasted_command_is_dropped_or_explained(cli):
+    module = ("python3", "-m", "vllm.entrypoints.openai.api_server", "--model", QWEN3_8B)
+    assert cli("plan", *H100, *module).json == cli("plan", *H100, QWEN3_8B).json
+    refused = cli("plan", *H100, "HF_TOKEN=hunter2", "vllm", "serve", QWEN3_8B)
+    assert_refused(refused, "HF_TOKEN", "before `kvbudget`")
+    assert "hunter2" not in refused.err
 
 
 def test_a_pasted_serve_command_is_read_in_either_spelling(cli):

@@ -65,6 +65,56 @@ def test_when_the_weights_do_not_fit_only_more_cards_help(model):
     assert [advice.args for advice in found.advice] == [("--tensor-parallel-size", "4")]
 
 
+def test_fewer_cards_are_offered_where_a_shorter_context_would_do(model):
+    full, shorter = plan(model(LLAMA_70B), "h100-80gb").advice[-2:]
+    assert full.args == ("--tensor-parallel-size", "4")
+    assert shorter.args[:3] == ("--tensor-parallel-size", "2", "--max-model-len")
+
+
+@pytest.mark.parametrize(
+    ("name", "device", "served"),
+    [
+        ("llama", "a100-40gb", True),
+        ("llama", "t4", False),
+        ("deepseek-v3", "a100-40gb", False),
+        ("deepseek-v3", "l40s", True),
+        ("gpt-oss", "a100-40gb", False),
+        ("phi3", "a100-40gb", False),
+    ],
+)
+def test_an_fp8_cache_is_advised_only_where_a_kernel_reads_it(model, name, device, served):
+    roomy = plan(model(name), device, kv_cache_memory_bytes=GiB, advice=False).cache
+    tight = {"kv_cache_memory_bytes": roomy.blocks_per_request * roomy.block_bytes}
+    advised = [each.args[0] for each in plan(model(name), device, **tight).advice]
+    assert ("--kv-cache-dtype" in advised) == served
+    warnings = plan(model(name), device, kv_cache_dtype="fp8", advice=False).warnings
+    assert any("refuse an fp8 cache" in warning for warning in warnings) != served
+
+
+def test_a_latent_kernel_sets_the_block_size(model):
+    def block(backend):
+        found = plan(model("deepseek-v3"), "b200", engine="vllm-0.33", attention_backend=backend)
+        return found.cache.block_size
+
+    backends = ("TRITON_MLA", "FLASHINFER_MLA", "FLASHMLA", "CUTLASS_MLA")
+    assert list(map(block, backends)) == [16, 32, 64, 128]
+
+
+def test_a_stage_without_attention_earns_a_warning_under_0_33(model):
+    def warnings(engine):
+        folder = model("nemotron-h-late-attention")
+        return plan(folder, "h200", engine=engine, pipeline_parallel_size=3).warnings
+
+    assert "no attention layer" in warnings("vllm-0.33")[0]
+    assert warnings("vllm-0.35") == ()
+
+
+def test_graphs_that_overrun_the_headroom_on_ascend_earn_a_warning():
+    found = plan(QWEN3_8B, "ascend-910b-32gb", gpu_memory_utilization=0.97)
+    assert found.marginal and found.memory.headroom.bytes < 0
+    assert "reserves nothing for graphs" in found.warnings[0]
+
+
 def test_changes_are_combined_when_no_single_one_is_enough():
     found = plan(QWEN3_8B, "18GiB", max_model_len=16384)
     combined = [each.args for each in found.advice if "--kv-cache-dtype" in each.args]

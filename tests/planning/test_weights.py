@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from kvbudget import GiB
+from kvbudget import GiB, InputError
 from kvbudget.planning import plan
 from tests.planning.models import CONFIGS, FP8, GPT_OSS_120B, LLAMA_8B, QWEN3_8B
 
@@ -109,6 +109,52 @@ def test_a_vision_tower_counts_unless_left_out(model):
     assert weights(folder, language_model_only=True) == weights(QWEN3_8B)
 
 
+@pytest.mark.parametrize(
+    ("wrapper", "text", "mode", "shared"),
+    [
+        ("qwen3_vl", "qwen3", "weights", True),
+        ("qwen3_vl", "qwen3", "data", False),
+        ("gemma3", "gemma3", "data", True),
+        ("gemma4", "gemma4", "weights", False),
+    ],
+)
+def test_a_tower_is_split_only_where_vllm_splits_it(model, wrapper, text, mode, shared):
+    folder = model({"model_type": wrapper, "text_config": CONFIGS[text]})
+
+    def tower(ranks):
+        flags = {"tensor_parallel_size": ranks, "mm_encoder_tp_mode": mode}
+        return (
+            weights(folder, **flags).bytes
+            - weights(folder, language_model_only=True, **flags).bytes
+        )
+
+    assert tower(2) == tower(1) // (2 if shared else 1) > 0
+
+
+AWQ = {"quant_method": "awq", "group_size": 128}
+INT4 = packed({"num_bits": 4, "type": "int", "group_size": 128})
+
+
+@pytest.mark.parametrize("quantization", [AWQ, INT4, FP8])
+def test_ranks_that_cut_a_quantization_group_are_refused_and_never_advised(model, quantization):
+    folder = model(LLAMA_8B, intermediate_size=11008, quantization_config=quantization)
+    assert plan(folder, "h200", tensor_parallel_size=2).fits
+    with pytest.raises(InputError, match=r"2752 inputs of mlp\.down_proj"):
+        plan(folder, "h200", tensor_parallel_size=4)
+    advised = [" ".join(each.args) for each in plan(folder, "8GiB").advice]
+    assert any("--pipeline-parallel-size" in args for args in advised)
+    assert not any("--tensor-parallel-size 4" in args for args in advised)
+
+
+@pytest.mark.parametrize(("quantization", "most_ranks"), [(AWQ, 8), (FP8, 8), (INT4, 2)])
+def test_experts_take_finer_groups_in_some_formats(model, quantization, most_ranks):
+    folder = model("qwen3-moe", moe_intermediate_size=768, quantization_config=quantization)
+    assert plan(folder, "h200", tensor_parallel_size=most_ranks).fits
+    with pytest.raises(InputError, match="--enable-expert-parallel"):
+        plan(folder, "h200", tensor_parallel_size=2 * most_ranks)
+    assert plan(folder, "h200", tensor_parallel_size=16, enable_expert_parallel=True).fits
+
+
 @pytest.fixture
 def checkpoint(model):
     """Two layers that the config calls 16-bit: one saved in float32, and one in 8 bits."""
@@ -142,6 +188,34 @@ def test_headers_give_the_sizes_and_the_config_the_shares(checkpoint):
     halves = plan(checkpoint, "h200", tensor_parallel_size=2, pipeline_parallel_size=2).stages
     expected = [(table + 2 * layer) / 2, (table + layer) / 2]
     assert [stage.parameter_bytes for stage in halves] == pytest.approx(expected, rel=0.01)
+
+
+def test_a_consolidated_copy_is_not_counted_without_an_index_either(checkpoint):
+    indexed = weights(checkpoint)
+    (checkpoint / "model.safetensors.index.json").unlink()
+    assert weights(checkpoint) == indexed
+
+
+def test_a_missing_shard_is_noticed_by_the_others_names(checkpoint):
+    (checkpoint / "model.safetensors.index.json").unlink()
+    for number, name in enumerate("ab", 1):
+        shard = checkpoint / f"{name}.safetensors"
+        shard.rename(checkpoint / f"model-0000{number}-of-00003.safetensors")
+    assert "incomplete" in plan(checkpoint, "h200").warnings[0]
+
+
+@pytest.mark.parametrize("saved", [["lm_head"], ["embed_tokens"], ["lm_head", "embed_tokens"]])
+def test_tied_embeddings_count_once_under_either_name(model, saved):
+    folder = model(LLAMA_8B, num_hidden_layers=1, tie_word_embeddings=True)
+    sizes = dict.fromkeys(saved, 9000) | {"layers.0.mlp": 500, "norm": 10}
+    tensors = {f"{name}.weight": np.zeros(size, np.float16) for name, size in sizes.items()}
+    save_file(tensors, folder / "model.safetensors")
+    assert weights(folder).bytes == 2 * 9510
+
+
+def test_a_format_known_only_from_its_headers_earns_a_warning(checkpoint):
+    other = {"quantization_config": {"quant_method": "exl2"}}
+    assert "was not checked" in plan(checkpoint, "h200", hf_overrides=other).warnings[0]
 
 
 def test_a_shard_without_its_index_is_not_taken_for_the_model(checkpoint):

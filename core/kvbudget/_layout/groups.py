@@ -25,7 +25,7 @@ class LayerCache:
     """What one layer keeps on one rank.
 
     ``unit_bytes`` is one token's keys and values, or a recurrent layer's whole state. ``span`` is
-    the window or the chunk, in tokens.
+    the window or the chunk, in tokens; or a recurrent layer's own block size, if it has one.
     """
 
     kind: Kind
@@ -141,6 +141,6 @@ def _aligned_block_size(shapes: set[LayerCache], paging: Paging) -> int:
 def _tokens_in_page(shape: LayerCache, page: int, block_size: int, paging: Paging) -> int:
     """A smaller page takes more tokens if it divides the common page, and is padded if not."""
     if shape.kind == "recurrent":
-        return paging.state_span or block_size
+        return shape.span or paging.state_span or block_size
     multiple, remainder = divmod(page, shape.unit_bytes * block_size)
     return block_size if remainder else block_size * multiple

@@ -9,10 +9,12 @@ from typing import Any
 
 import attrs
 
-from kvbudget._errors import UnsupportedError
+from kvbudget._errors import InputError, UnsupportedError
 from kvbudget.planning._settings import Settings, flag, read_object, read_settings, read_switch
 
 _OTHER_SPELLINGS = {
+    "-O": "--optimization-level",
+    "-ac": "--attention-config",
     "-asc": "--api-server-count",
     "-cc": "--compilation-config",
     "-dcp": "--decode-context-parallel-size",
@@ -25,13 +27,15 @@ _OTHER_SPELLINGS = {
     "-sc": "--speculative-config",
     "-tp": "--tensor-parallel-size",
     "--device-memory-utilization": "--gpu-memory-utilization",
-    "--kv-cache-memory": "--kv-cache-memory-bytes",
 }
+_SETTING_FLAGS = [flag(field.name) for field in attrs.fields(Settings)]
+_SHORTEST_PREFIX = 8
 
-# Flags that leave device memory alone, by the number of values that they take.
+# Flags that leave device memory alone, by the values that they take, as argparse counts them.
 _HARMLESS: dict[Any, str] = {
     0: """aggregate-engine-logging allow-credentials allow-deprecated-quantization
-        calculate-kv-scales cudagraph-metrics disable-cascade-attn disable-custom-all-reduce
+        calculate-kv-scales cohere-is-reasoning-model cudagraph-metrics data-parallel-external-lb
+        data-parallel-hybrid-lb disable-cascade-attn disable-custom-all-reduce
         disable-fastapi-docs disable-frontend-multiprocessing enable-log-requests
         disable-log-stats disable-mm-preprocessor-cache disable-uvicorn-access-log
         enable-auto-tool-choice enable-force-include-usage enable-layerwise-nvtx-tracing
@@ -40,22 +44,26 @@ _HARMLESS: dict[Any, str] = {
         enable-reasoning enable-request-id-headers enable-server-load-tracking enable-sleep-mode
         enable-ssl-refresh enable-tokenizer-info-endpoint exclude-tools-when-tool-choice-none
         fail-on-environ-validation grpc headless interleave-mm-strings kv-cache-metrics
-        log-error-stack numa-bind ray-workers-use-nsight return-tokens-as-token-ids
+        log-error-stack no-enable-eplb no-enable-flashinfer-autotune no-enable-lora numa-bind
+        ray-workers-use-nsight return-tokens-as-token-ids
         shuffle-safetensors-files skip-tokenizer-init tokens-only trust-remote-code
         trust-request-chat-template trust-request-mm-kwargs use-tqdm-on-load""",
-    1: """allowed-headers allowed-local-media-path allowed-methods allowed-origins api-server-count
-        chat-template chat-template-content-format code-revision config-format
-        cpu-distributed-timeout-seconds default-chat-template-kwargs device-ids
+    None: """allowed-headers allowed-local-media-path allowed-methods allowed-origins
+        api-server-count chat-template chat-template-content-format code-revision config-format
+        cpu-distributed-timeout-seconds data-parallel-address data-parallel-backend
+        data-parallel-rank data-parallel-rpc-port data-parallel-size-local data-parallel-start-rank
+        default-chat-template-kwargs device-ids
         disable-access-log-for-endpoints distributed-executor-backend distributed-timeout-seconds
         download-dir fingerprint-mode fingerprint-value generation-config grpc-port
         guided-decoding-backend h11-max-header-count h11-max-incomplete-event-size host
-        io-processor-plugin kv-cache-metrics-sample kv-events-config load-format log-config-file
+        io-processor-plugin kv-cache-metrics-sample kv-events-config log-config-file
         log-level logging-config logprobs-mode long-prefill-token-threshold master-addr master-port
-        max-log-len max-logprobs max-num-queued-reqs max-num-queued-tokens
+        max-log-len max-num-queued-reqs max-num-queued-tokens
         max-parallel-loading-workers max-tokenize-tokens media-io-kwargs middleware
-        mm-processor-cache-gb mm-processor-cache-type model-loader-extra-config nnodes node-rank
+        mm-hasher-algorithm mm-processor-cache-gb mm-processor-cache-type
+        mm-shm-cache-max-object-size-mb model-loader-extra-config nnodes node-rank
         otlp-traces-endpoint override-generation-config port prefix-caching-hash-algo
-        profiler-config reasoning-config reasoning-effort-map reasoning-parser
+        profiler-config pt-load-map-location reasoning-config reasoning-effort-map reasoning-parser
         reasoning-parser-plugin renderer-num-workers response-role root-path
         safetensors-load-strategy safetensors-prefetch-block-size safetensors-prefetch-num-threads
         scheduling-policy seed show-hidden-metrics-for-version shutdown-timeout
@@ -68,6 +76,20 @@ _HARMLESS: dict[Any, str] = {
     "?": "hf-token",
 }
 
+# Flags that leave it alone with the values that match.
+_HARMLESS_VALUES = {
+    "--convert": "auto|none",
+    "--cpu-offload-gb": r"0\.?0*",
+    "--decode-context-parallel-size": "1",
+    "--load-format": "(?!bitsandbytes|gguf).*",
+    "--max-logprobs": r"\d{1,3}|1000",  # The warm-up asks for this many for each prompt token.
+    "--model-impl": "auto",
+    "--moe-backend": "auto|triton",
+    "--prefill-context-parallel-size": "1",
+    "--runner": "auto|generate",
+    "--task": "auto|generate",
+}
+
 # The first of these fragments found in a flag names the feature behind it.
 _UNMODELLED = {
     "spec": "speculative decoding",
@@ -77,9 +99,7 @@ _UNMODELLED = {
     "data-parallel": "data parallelism across nodes",
     "transfer": "a cache connector",
     "eplb": "expert load balancing",
-    "rope": "a changed rope (use --hf-overrides)",
     "mm-": "multimodal processing",
-    "cudagraph": "graph capture (use --compilation-config)",
 }
 
 
@@ -89,17 +109,26 @@ class _Ignore(argparse.Action):
     def __call__(
         self, _: object, namespace: argparse.Namespace, values: object, name: str | None = None
     ) -> None:
+        if name in _HARMLESS_VALUES and not re.fullmatch(_HARMLESS_VALUES[name], str(values)):
+            raise _refusal(f"{name} {values}")
         namespace.ignored = [*namespace.ignored, name]
 
 
 class _Merge(argparse.Action):
-    """Collects the fields of a JSON argument, which may be given several times."""
+    """Collects the fields of a JSON argument, or the one that ``const`` names."""
 
     def __call__(
         self, _: object, namespace: argparse.Namespace, text: Any, name: str | None = None
     ) -> None:
-        fields = getattr(read_settings({self.dest: text}), self.dest)
-        setattr(namespace, self.dest, (getattr(namespace, self.dest) or {}) | fields)
+        given = {self.const: text} if self.const else text
+        fields = getattr(read_settings({self.dest: given}), self.dest)
+        setattr(namespace, self.dest, _merged(getattr(namespace, self.dest), fields))
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return old | {key: _merged(old.get(key), value) for key, value in new.items()}
 
 
 def _opposites(name: str) -> list[str]:
@@ -125,10 +154,21 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
             group.add_argument(name, action=_Merge, metavar="JSON", help=summary)
         else:
             group.add_argument(name, metavar="VALUE", help=summary)
+    group.add_argument(
+        "--cudagraph-capture-sizes",
+        action=_Merge,
+        nargs="+",
+        type=int,
+        dest="compilation_config",
+        const="cudagraph_capture_sizes",
+        help=hidden,
+    )
     for count, names in _HARMLESS.items():
         flags = [f"--{name}" for name in names.split()]
         if count == 0:
             flags += [opposite for name in flags for opposite in _opposites(name)]
+        if count is None:
+            flags += _HARMLESS_VALUES
         group.add_argument(
             *flags, action=_Ignore, nargs=count, dest="ignored", default=[], help=hidden
         )
@@ -137,9 +177,14 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
 def parse_serve_flags(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
     """Parse, giving the engine's ``settings`` and the ``words`` that belong to no flag."""
     args, leftovers = parser.parse_known_args(list(_standard_spelling(words)))
+    if leftovers[1:3] == ["-m", "vllm.entrypoints.openai.api_server"]:
+        del leftovers[:3]
     for word in leftovers:
+        name, equals, _ = word.partition("=")
         if word.startswith("-"):
-            raise _refusal(word.partition("=")[0])
+            raise _refusal(name)
+        if equals and re.fullmatch(r"[A-Z][A-Z\d_]+", name):
+            raise InputError(f"{name} is an environment variable; set it before `kvbudget`")
     args.settings = {field.name: getattr(args, field.name) for field in attrs.fields(Settings)}
     args.words = leftovers
     return args
@@ -153,14 +198,23 @@ def _standard_spelling(words: Sequence[str]) -> Iterator[str]:
         if not word.startswith("-"):
             yield word
             continue
-        path, equals, value = word.partition("=")
+        path, equals, value = re.sub(r"^-O(?=\d)", "-O=", word).partition("=")
         name, *keys = path.split(".")
-        name = name.replace("_", "-")
-        name = _OTHER_SPELLINGS.get(name, name)
+        name = _full_name(name.replace("_", "-"))
+        if (name, keys) == ("--attention-config", ["backend"]):
+            name, keys = "--attention-backend", []
         # argparse would take a negative size for a flag.
         if rest and not equals and (keys or re.match(r"-[\d.]", rest[0])):
             equals, value = "=", rest.popleft()
         yield name + equals + (_nested(keys, value) if keys else value)
+
+
+def _full_name(name: str) -> str:
+    """Like vLLM, take the start of a flag for that flag, as in ``--gpu-memory-util``."""
+    longer = [each for each in _SETTING_FLAGS if each.startswith(name)]
+    if len(longer) == 1 and len(name) >= _SHORTEST_PREFIX:
+        return longer[0]
+    return _OTHER_SPELLINGS.get(name, name)
 
 
 def _nested(keys: list[str], text: str) -> str:
@@ -176,6 +230,8 @@ def _nested(keys: list[str], text: str) -> str:
 def _refusal(name: str) -> Exception:
     if name == "--config":
         return UnsupportedError("--config files are not read; pass their settings as flags")
+    if name.startswith("--rope-"):
+        return UnsupportedError(f"vLLM no longer has {name}; pass its value in --hf-overrides")
     for fragment, feature in _UNMODELLED.items():
         if fragment in name:
             return UnsupportedError(
@@ -183,8 +239,7 @@ def _refusal(name: str) -> Exception:
             )
     from difflib import get_close_matches
 
-    known = [flag(field.name) for field in attrs.fields(Settings)]
-    known += ["--device", "--engine", "--offline", "--compile-cache", "--profile"]
+    known = [*_SETTING_FLAGS, "--device", "--engine", "--offline", "--compile-cache", "--profile"]
     close = get_close_matches(name, known, n=1, cutoff=0.8)
     fix = f"did you mean {close[0]}?" if close else "plan without it"
-    return UnsupportedError(f"{name} is not a flag whose effect on memory is modelled; {fix}")
+    return UnsupportedError(f"the effect of {name} on memory is not modelled; {fix}")

@@ -19,6 +19,7 @@ Changes = dict[str, Any]
 _CARDS_IN_A_NODE = 8
 _MOST_CARDS = 64
 _FEWEST_BATCH_TOKENS = 256
+_USEFUL_CONTEXT = 2048
 
 
 class _Lever(NamedTuple):
@@ -39,7 +40,8 @@ def advise(planner: Planner, failed: Outcome) -> tuple[Advice, ...]:
     shorter = adviser.shorten(base)
     singles = [found for lever in levers if (found := adviser.smallest(base, lever))]
     combined = None if singles else adviser.combine(base, levers, shorten=not shorter)
-    options = [shorter, *singles, combined, *adviser.spread(base)]
+    options = [shorter, *singles, combined]
+    options += adviser.spread(base, shorten=not any(options))
     return tuple(adviser.describe(changes) for changes in options if changes)
 
 
@@ -82,7 +84,7 @@ def _halvings(value: int, least: int) -> list[int]:
 
 def _levers(outcome: Outcome) -> Iterator[_Lever]:
     deployment, cache = outcome.deployment, outcome.plan.cache
-    settings, request = deployment.settings, deployment.request
+    settings = deployment.settings
     needed = cache.blocks_per_request + NULL_BLOCKS
     spare = min(spare_bytes(deployment, rank.memory) for rank in outcome.ranks)
     blocks = max(needed, cache.num_blocks + min(0, spare) // cache.block_bytes)
@@ -102,7 +104,7 @@ def _levers(outcome: Outcome) -> Iterator[_Lever]:
         yield _Lever("enforce_eager", [True])
     if deployment.model.tower:
         yield _Lever("language_model_only", [True])
-    if deployment.split.cache_element_bytes > 1 and not request.card.older_than(8):
+    if deployment.split.cache_element_bytes > 1 and deployment.has_fp8_kernel:
         yield _Lever("kv_cache_dtype", ["fp8"])
 
 
@@ -186,8 +188,11 @@ class _Adviser:
                 )
         return changes if self.fits(changes) else None
 
-    def spread(self, base: Changes) -> list[Changes]:
-        """The fewest cards by tensor parallelism, and by pipeline stages if that needs fewer."""
+    def spread(self, base: Changes, *, shorten: bool) -> list[Changes]:
+        """The fewest cards by tensor parallelism, and by pipeline stages if that needs fewer.
+
+        With ``shorten``, also fewer cards than that, if a shorter context would do.
+        """
         deployment, plan = self._original.deployment, self._original.plan
         ranks, stages = deployment.split.ranks, len(deployment.stages)
         parameters = ranks * sum(stage.parameter_bytes for stage in plan.stages)
@@ -201,6 +206,7 @@ class _Adviser:
             if fewest <= width * depth <= _MOST_CARDS
         )
         found: list[Changes] = []
+        shortened: Changes | None = None
         for _, depth, width in layouts:
             if found and depth > stages:
                 continue
@@ -213,7 +219,11 @@ class _Adviser:
                 found.append(changes)
                 if depth == stages:
                     break
-        return found
+            elif shorten and not shortened and (depth == stages or width == widths[-1]):
+                shortened = self.shorten(changes)
+                if shortened and shortened["max_model_len"] < _USEFUL_CONTEXT:
+                    shortened = None
+        return [*found, shortened] if shortened else found
 
     def describe(self, changes: Changes) -> Advice:
         outcome = self.attempt(changes)

@@ -1,24 +1,35 @@
 """A model on a card under an engine, with every default settled as that engine settles it."""
 
 import os
+from collections.abc import Iterator, Mapping
 
 import attrs
 
 from kvbudget._errors import InputError, UnsupportedError
-from kvbudget._layout.groups import Paging, group_layers
+from kvbudget._layout.groups import LayerCache, Paging, group_layers, round_up
 from kvbudget._layout.pool import Pool, split_layers, stage_ranges
 from kvbudget.planning._cards import Card
+from kvbudget.planning._compilation import Compilation, read_compilation
 from kvbudget.planning._engines import Engine
 from kvbudget.planning._files import ModelFiles
 from kvbudget.planning._models.checkpoint import Section
 from kvbudget.planning._models.model import Model, read_model
-from kvbudget.planning._models.parts import Attention, Experts, GatedDeltaNet, Mamba2, Split
+from kvbudget.planning._models.parts import (
+    Attention,
+    Experts,
+    GatedDeltaNet,
+    LatentAttention,
+    Mamba2,
+    Split,
+)
 from kvbudget.planning._models.quantization import ONLINE_FP8, Quantization
 from kvbudget.planning._models.weights import Weights, shards
 from kvbudget.planning._settings import Settings
 
 _DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
-_KERNEL_BLOCK = 16  # Attention kernels take blocks of any multiple of this.
+_KERNEL_BLOCK = 16  # Attention kernels take blocks of any multiple of this, but for these:
+_LATENT_KERNEL_BLOCKS = {"flashinfer_mla": 32, "flashmla": 64, "cutlass_mla": 128}
+_FLASHINFER_HEAD_SIZES = (64, 128, 256, 512)
 _DELTA_NET_CHUNK = 64
 _PARTITION_VARIABLE = "VLLM_PP_LAYER_PARTITION"
 
@@ -38,6 +49,7 @@ class Request:
 class Deployment:
     request: Request
     settings: Settings
+    compilation: Compilation
     model: Model
     weights: Weights
     split: Split
@@ -53,6 +65,29 @@ class Deployment:
     @property
     def longest_length(self) -> int:
         return max(self.length, self.model.longest_length)
+
+    @property
+    def compiles(self) -> bool:
+        return self.request.engine.compiles and self.compilation.compiles
+
+    @property
+    def has_fp8_kernel(self) -> bool:
+        """Whether vLLM could read an fp8 cache. Before Ada only FlashInfer can, from Ampere on."""
+        card, model = self.request.card, self.model
+        if card.generation is None or card.generation >= (8, 9):
+            return True
+        return not (
+            card.older_than(8)
+            or self.settings.attention_backend not in ("auto", "flashinfer")
+            or self.cache_dtype.endswith("per_token_head")
+            or model.family.beyond_flashinfer
+            or model.has(LatentAttention)
+            or (model.tower and model.tower.unsplit_items)
+            or any(
+                isinstance(part, Attention) and part.head_dim not in _FLASHINFER_HEAD_SIZES
+                for part in model.parts
+            )
+        )
 
     def sections(self, layers: range) -> list[Section]:
         """The parts of the checkpoint that the stage with these layers loads."""
@@ -72,22 +107,33 @@ class Deployment:
             for part in layer
             if (cache := caches[part])
         }
-        settings = self.settings
+        settings, paging = self.settings, self._paging()
+        for index in list(self._unaligned(layers)):
+            layers[index] = attrs.evolve(layers[index], span=paging.block_size)
         overlapped = settings.async_scheduling_depth - 1 if settings.async_scheduling else 0
         return Pool(
-            groups=group_layers(layers, self._paging()),
+            groups=group_layers(layers, paging),
             in_flight_tokens=(len(self.stages) + overlapped) * self.batch_tokens,
         )
 
+    def _unaligned(self, layers: Mapping[int, LayerCache]) -> Iterator[int]:
+        """Recurrent layers whose block keeps its first size, for want of attention on a stage."""
+        if self.settings.enable_prefix_caching and not self.request.engine.aligns_all_stages:
+            for stage in self.stages:
+                caching = [index for index in stage if index in layers]
+                if all(layers[index].kind == "recurrent" for index in caching):
+                    yield from caching
+
     def _paging(self) -> Paging:
         settings, engine = self.settings, self.request.engine
-        block_size = settings.block_size or engine.block_size
+        multiple = _LATENT_KERNEL_BLOCKS.get(settings.attention_backend, _KERNEL_BLOCK)
+        block_size = settings.block_size or round_up(engine.block_size, multiple)
         if engine.block_size_is_forced and (
             settings.enable_prefix_caching or settings.enable_chunked_prefill
         ):
             block_size = engine.block_size
-        if block_size % _KERNEL_BLOCK:
-            raise InputError(f"--block-size must be a multiple of 16, not {block_size}")
+        if block_size % multiple:
+            raise InputError(f"--block-size must be a multiple of {multiple}, not {block_size}")
         paging = Paging(block_size=block_size, hybrid=not settings.disable_hybrid_kv_cache_manager)
         delta_net = self.model.has(GatedDeltaNet)
         if not (delta_net or self.model.has(Mamba2)):
@@ -128,6 +174,7 @@ def deploy(request: Request, settings: Settings) -> Deployment:
     return Deployment(
         request=request,
         settings=settings,
+        compilation=read_compilation(settings),
         model=model,
         weights=Weights(
             model=model,
@@ -191,8 +238,10 @@ def _split(
     model: Model, settings: Settings, quantization: Quantization | None, dtype: str, cache: str
 ) -> Split:
     states = (settings.mamba_ssm_cache_dtype, model.state_dtype, settings.mamba_cache_dtype, dtype)
+    ranks, tower = settings.tensor_parallel_size, model.tower
     return Split(
-        ranks=settings.tensor_parallel_size,
+        ranks=ranks,
+        tower_ranks=tower.ranks_sharing(ranks, settings.mm_encoder_tp_mode) if tower else 1,
         expert_parallel=settings.enable_expert_parallel,
         pad_experts=quantization is not None and quantization.pad_experts,
         cache_element_bytes=_DTYPE_BYTES.get(cache, 1),

@@ -51,8 +51,10 @@ class Engine:
 
     ``extensible`` means that the cache is by default sized after warm-up.
     ``checkpoints_delta_nets`` says whether a card's prefill kernel saves a gated delta net's state
-    inside a chunk; it is None where recurrent layers follow rules that are not modelled. The
-    families listed last keep an embedding, or that and an output head, on every pipeline stage.
+    inside a chunk; it is None where recurrent layers follow rules that are not modelled.
+    ``aligns_all_stages`` means that a pipeline stage with no attention layer still gets the block
+    size that recurrent layers need. The families listed last keep an embedding, or that and an
+    output head, on every pipeline stage.
     """
 
     name: str
@@ -71,6 +73,7 @@ class Engine:
     sampler: Sampler = widening_sampler
     overheads: Overheads = _CUDA
     checkpoints_delta_nets: Callable[[Card], bool] | None
+    aligns_all_stages: bool = True
     spare_embeddings: frozenset[str]
     spare_heads: frozenset[str]
 
@@ -110,6 +113,7 @@ _VLLM_0_33 = Engine(
     platform="cuda",
     block_size=16,
     checkpoints_delta_nets=_has_flashinfer_prefill,
+    aligns_all_stages=False,
     spare_embeddings=_VLLM_0_35.spare_embeddings | _families("qwen3_5_moe_text qwen3_5_text"),
     spare_heads=_VLLM_0_35.spare_heads
     | _families(

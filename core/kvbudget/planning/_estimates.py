@@ -3,10 +3,8 @@
 docs/planning-estimates.md gives the observations behind every constant here.
 """
 
-from kvbudget._errors import UnsupportedError
 from kvbudget._units import GiB, MiB
 from kvbudget.planning._deployment import Deployment
-from kvbudget.planning._models.config import Config
 from kvbudget.planning._models.parts import Attention, Experts, GatedDeltaNet, Mamba2
 from kvbudget.planning._records import Basis, Figure
 
@@ -14,7 +12,6 @@ _CONTEXT_BYTES = 512 * MiB
 _UNIFIED_MEMORY_BYTES = 2 * GiB
 _FLASHINFER_WORKSPACE_BYTES = 394 * MiB
 _LARGEST_GRAPH = 512
-_COMPILATION_FIELDS = {"cudagraph_mode", "cudagraph_capture_sizes", "max_cudagraph_capture_size"}
 
 
 def known(nbytes: int, basis: Basis) -> Figure:
@@ -48,7 +45,9 @@ def weights(deployment: Deployment, nbytes: int) -> Figure:
     if deployment.split.pad_experts:  # How far experts are padded depends on the kernel.
         return around(nbytes, 0.08 * nbytes, 0.01 * nbytes)
     tower = deployment.model.tower
-    doubt = 0 if tower is None or source.checkpoint else tower.elements // 5
+    # Headers give a tower's size, but not which of its tensors every rank holds whole.
+    counted_whole = source.checkpoint and deployment.split.tower_ranks == 1
+    doubt = 0 if tower is None or counted_whole else tower.elements // 5
     if source.quantization:  # Kernels repack weights and scales as they load them.
         return around(nbytes, doubt + 0.005 * nbytes, doubt + 0.02 * nbytes)
     return around(nbytes, doubt, doubt) if doubt else known(nbytes, "exact")
@@ -88,7 +87,8 @@ def workspaces(nbytes: int) -> Figure:
 def graphs(deployment: Deployment, layer_count: int) -> Figure:
     """Captured graphs, and the attention workspace that is first needed to capture them."""
     overheads = deployment.request.engine.overheads
-    sizes, piecewise, full = _captures(deployment)
+    sizes = _capture_sizes(deployment)
+    piecewise, full = deployment.compilation.piecewise_graphs, deployment.compilation.full_graphs
     count = len(sizes) * piecewise + full * sum(size <= deployment.sequences for size in sizes)
     nbytes = 0
     if count:
@@ -107,28 +107,13 @@ def graphs(deployment: Deployment, layer_count: int) -> Figure:
     return around(nbytes, (1 - low) * nbytes, (high - 1) * nbytes)
 
 
-def _captures(deployment: Deployment) -> tuple[list[int], bool, bool]:
-    """The batch sizes to capture, and whether as piecewise graphs and as full decode graphs."""
-    settings = deployment.settings
-    chosen = Config(settings.compilation_config or {}, name="--compilation-config")
-    if others := sorted(chosen.fields.keys() - _COMPILATION_FIELDS):
-        raise UnsupportedError(
-            f"{others[0]!r} in --compilation-config is not modelled; plan without it"
-        )
-    mode = chosen.text("cudagraph_mode").upper() or "FULL_AND_PIECEWISE"
-    if settings.enforce_eager or mode == "NONE":
-        return [], False, False
+def _capture_sizes(deployment: Deployment) -> list[int]:
+    chosen = deployment.compilation
     usual = _LARGEST_GRAPH * (2 if deployment.request.card.major == 10 else 1)
-    largest = settings.max_cudagraph_capture_size or chosen.size(
-        "max_cudagraph_capture_size", min(2 * deployment.sequences, usual)
-    )
+    largest = chosen.largest_size or min(2 * deployment.sequences, usual)
     ladder = [1, 2, 4, *range(8, 256, 8), *range(256, min(largest, 1 << 16) + 1, 16)]
-    sizes = [
-        chosen.checked_size("cudagraph_capture_sizes", size)
-        for size in chosen.items("cudagraph_capture_sizes")
-    ] or [size for size in ladder if size <= largest]
-    within = [size for size in sizes if size <= deployment.batch_tokens]
-    return within, mode != "FULL_DECODE_ONLY", "FULL" in mode
+    sizes = chosen.sizes or [size for size in ladder if size <= largest]
+    return [size for size in sizes if size <= deployment.batch_tokens]
 
 
 def _uses_flashinfer(deployment: Deployment) -> bool:

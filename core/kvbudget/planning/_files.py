@@ -20,6 +20,7 @@ from kvbudget.planning._models.quantization import (
 
 # Configs that list every quantized tensor of a large model reach about 20 MiB.
 _LARGEST_JSON = 64 * MiB
+_SHARD = re.compile(r"-\d+-of-(\d+)\.safetensors")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -37,7 +38,7 @@ def read_files(model: str, revision: str | None, overrides: Mapping[str, Any]) -
     try:
         if model and path.exists():
             return _read_local(path / "config.json" if path.is_dir() else path, overrides)
-        if not _HUB_ID.fullmatch(model) or path.suffix == ".json" or _in_folder(path):
+        if not _HUB_ID.fullmatch(model) or path.suffix == ".json":
             raise InputError(f"{model!r} does not exist; give a folder, a config.json or a Hub id")
         return _read_hub(model, revision, overrides)
     except OSError as error:
@@ -64,10 +65,6 @@ def _read_hub(name: str, revision: str | None, overrides: Mapping[str, Any]) -> 
         return attrs.evolve(files, warnings=(stale, *files.warnings))
     config = _overridden(_read_json(repository.config()), overrides)
     return _assemble(config, repository.optional_file, repository.tensors)
-
-
-def _in_folder(path: Path) -> bool:
-    return len(path.parts) > 1 and path.parent.is_dir()
 
 
 def _overridden(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -135,10 +132,22 @@ def _local_tensors(folder: Path) -> Iterator[Tensor]:
             paths = sorted({folder / name for name in _read_json(index)["weight_map"].values()})
         elif folder / "model.safetensors" in paths:
             paths = [folder / "model.safetensors"]
+        else:
+            paths = _one_copy(paths)
         for path in paths:
             yield from _header_tensors(path)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise OSError(f"the safetensors files in {folder} are incomplete or damaged") from None
+
+
+def _one_copy(paths: list[Path]) -> list[Path]:
+    """The files of a folder with no index. Raises ``ValueError`` unless they are one whole set."""
+    # Mistral's repositories hold the weights a second time, in its own format.
+    paths = [path for path in paths if not path.name.startswith("consolidated")] or paths
+    totals = {int(found[1]) for path in paths if (found := _SHARD.search(path.name))}
+    if totals - {len(paths)}:
+        raise ValueError
+    return paths
 
 
 def _header_tensors(path: Path) -> Iterator[Tensor]:

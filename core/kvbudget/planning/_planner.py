@@ -60,7 +60,7 @@ class Planner:
         key = (
             (layers, len(deployment.stages), deployment.split.ranks, model.tower),
             (deployment.batch_tokens, deployment.sequences, length_matters and deployment.length),
-            (deployment.settings.enforce_eager, deployment.extensible),
+            (deployment.compiles, deployment.extensible),
         )
         if key not in self._played:
             self._played[key] = play_startup(deployment, layers)

@@ -42,7 +42,11 @@ def notes(outcome: Outcome) -> Iterator[str]:
         )
     elif settings.block_size not in (None, plan.cache.block_size):
         yield f"{plan.engine} replaces --block-size with {plan.cache.block_size}."
-    elif not settings.block_size and deployment.model.has(LatentAttention):
+    elif (
+        not settings.block_size
+        and settings.attention_backend == "auto"
+        and deployment.model.has(LatentAttention)
+    ):
         yield "Some latent-attention kernels pick a larger block; --block-size settles it."
     if settings.data_parallel_size > 1:
         yield f"The figures are for each of the {settings.data_parallel_size} replicas."
@@ -80,6 +84,24 @@ def warnings(outcome: Outcome) -> Iterator[str]:
             "The quantization config has no 'quant_method', so vLLM may not apply it; pass "
             f"--quantization modelopt --kv-cache-dtype {outcome.deployment.cache_dtype}."
         )
+    if request.files.quantization and request.files.quantization.unknown:
+        yield (
+            f"Weights ({request.files.quantization.unknown}) are taken to load at their saved "
+            f"size. Whether {engine.name} can load that format was not checked."
+        )
+    if outcome.deployment.cache_dtype.startswith("fp8") and not outcome.deployment.has_fp8_kernel:
+        yield (
+            f"{engine.name} will probably refuse an fp8 cache for this model on {card.info.name}: "
+            "its kernels need compute capability 8.9. Plan with "
+            f"--kv-cache-dtype {outcome.deployment.dtype}."
+        )
+    if not engine.aligns_all_stages and any(
+        group.kind == "recurrent" and group.span for group in outcome.deployment.pool().groups
+    ):
+        yield (
+            f"A pipeline stage has no attention layer, so {engine.name} gives its recurrent layers "
+            "groups of their own, which can halve the blocks or worse; prefer fewer stages."
+        )
     if card.info.platform != engine.platform and card.used_bytes is not None:
         yield f"These are {engine.name}'s rules for {engine.platform}, not this card's."
     if card.info.unified_memory:
@@ -87,7 +109,13 @@ def warnings(outcome: Outcome) -> Iterator[str]:
     if outcome.tightest.startup.measured and "model" not in outcome.tightest.startup.profile.labels:
         yield "The profile has no labels, so it was not checked against this model and batch."
     headroom = min((rank.memory.headroom for rank in outcome.ranks), key=lambda spare: spare.low)
-    if plan.fits and headroom.low < 0:
+    if plan.fits and headroom.bytes < 0:
+        yield (
+            f"{engine.name} reserves nothing for graphs, which may need "
+            f"{format_size(-headroom.bytes)} more than is left; give the engine a smaller share "
+            "or cache, or pass --enforce-eager."
+        )
+    elif plan.fits and headroom.low < 0:
         yield (
             f"The headroom of {format_size(headroom.bytes)} is less than the estimates' error, so "
             "start-up may run out of memory; give the engine a smaller share or cache."

@@ -122,8 +122,11 @@ class Settings:
     block_size: int | None = _setting(_count(1 << 20), "tokens in a block")
     enforce_eager: bool = _setting(read_switch, "no compilation and no graphs", False)
     max_cudagraph_capture_size: int | None = _setting(_count(1 << 16), "tokens in a graph")
+    optimization_level: str = _setting(
+        _choice("0", "1", "2", "3"), "0 neither compiles nor captures; 1 has no full graphs", "2"
+    )
     compilation_config: Mapping[str, Any] | None = _setting(
-        read_object, "its fields on graphs are read"
+        read_object, "its mode, and its fields on graphs, are read"
     )
     enable_prefix_caching: bool = _setting(read_switch, "on by default", True)
     enable_chunked_prefill: bool = _setting(read_switch, "on by default", True)
@@ -142,13 +145,19 @@ class Settings:
         _choice("balanced", "interactivity", "throughput"), "scales batch defaults", "balanced"
     )
     attention_backend: str = _setting(
-        _choice("auto", "flash_attn", "flashinfer", "triton_attn", "flashmla", "triton_mla"),
+        _choice(
+            *("auto", "flash_attn", "flashinfer", "triton_attn"),
+            *("cutlass_mla", "flash_attn_mla", "flashinfer_mla", "flashmla", "triton_mla"),
+        ),
         "the attention kernels",
         "auto",
     )
     language_model_only: bool = _setting(read_switch, "leave out the vision tower", False)
     limit_mm_per_prompt: Mapping[str, Any] | None = _setting(
         read_object, "all zero means text only"
+    )
+    mm_encoder_tp_mode: str = _setting(
+        _choice("weights", "data"), "data puts the whole tower on each rank", "weights"
     )
     skip_mm_profiling: bool = _setting(read_switch, "profile without the vision tower", False)
     hf_overrides: Mapping[str, Any] | None = _setting(read_object, "fields to change in the config")

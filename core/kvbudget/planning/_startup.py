@@ -89,8 +89,7 @@ class _Rank:
                 self._batch(prompt_logprobs=False)
             if deployment.extensible:
                 self._rehearse()
-        compiles = self._engine.compiles and not deployment.settings.enforce_eager
-        if compiles and deployment.request.cold and self._first:
+        if deployment.compiles and deployment.request.cold and self._first:
             with watch_peaks(device) as cold:
                 self._compile()
             self._compile_bytes = max(0, (cold.allocated_bytes or 0) - (warm.allocated_bytes or 0))
@@ -102,7 +101,7 @@ class _Rank:
             return 0
         tokens = max(deployment.batch_tokens, min(tower.item_tokens, deployment.length))
         column = tokens * tower.patches_per_token * self._element_bytes
-        raised = tower.mlp_width * column // deployment.split.ranks
+        raised = tower.mlp_width * column // deployment.split.tower_ranks
         spike(self._device, *[tower.width * column] * 4, raised, raised)
         return tokens * self._model.hidden * self._element_bytes
 
@@ -120,9 +119,8 @@ class _Rank:
     def _forward(self) -> None:
         """Besides the hidden states there is a residual, and an unfused norm's output."""
         deployment = self._deployment
-        fused = self._engine.compiles and not deployment.settings.enforce_eager
         context_tokens = min(8 * deployment.length, _MOST_CONTEXT_TOKENS)
-        with held(self._device, *[self._hidden_bytes] * (1 if fused else 2)):
+        with held(self._device, *[self._hidden_bytes] * (1 if deployment.compiles else 2)):
             for shard in self._shards:
                 spike(
                     self._device,

@@ -15,7 +15,7 @@ _LAYER = re.compile(r"(?:^|\.)(?:layers|h)\.(\d+)\.")
 _HEAD = re.compile(r"lm_head|embed_out|output_layer|^output\.")
 # Draft heads are loaded only for speculative decoding; masks and frequencies are recomputed.
 _UNLOADED = re.compile(r"(^|\.)mtp|\.(attn|attention)\.(masked_)?bias$|rotary_emb\.|\.g_idx$")
-_SCALE = re.compile(r"scale|A_log")
+_SCALE = re.compile(r"scale|absmax|A_log")
 
 
 class Tensor(NamedTuple):

@@ -138,6 +138,7 @@ FAMILIES: dict[str, Family] = {
         defaults=_defaults(
             131072, kv_heads=4, tied=True, window=512, head_dim=256, hidden_size_per_layer_input=256
         ),
+        beyond_flashinfer=True,
     ),
     "glm": Family(architecture="Glm", layers=Transformer(output_bias=False), defaults=_GLM),
     "glm4": Family(
@@ -183,6 +184,7 @@ FAMILIES: dict[str, Family] = {
             local_layers=patterns.even, mixture=Mixture(width="intermediate_size", bias=True)
         ),
         defaults=_defaults(131072, kv_heads=8, window=128, head_dim=64, attention_bias=True),
+        beyond_flashinfer=True,
     ),
     "granite": Family(architecture="Granite", layers=_LLAMA, defaults=_defaults(2048)),
     "granitemoe": Family(
@@ -226,6 +228,9 @@ FAMILIES: dict[str, Family] = {
             qk_norm="per_head", mixture=attrs.evolve(_MIXTRAL_EXPERTS, float32_router=True)
         ),
         defaults=_defaults(196608, kv_heads=8, head_dim=128),
+    ),
+    "ministral": Family(
+        architecture="Ministral", layers=_LLAMA, defaults=_defaults(131072, kv_heads=8, window=4096)
     ),
     "ministral3": Family(
         architecture="Ministral3",

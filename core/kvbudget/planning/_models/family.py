@@ -34,6 +34,7 @@ class Family:
     ``position_offset`` is set for learned positions: the rows that the table has beyond the
     context. ``state_dtype_field`` names the field from which vLLM takes a recurrent state's dtype.
     ``ties`` is set where vLLM ties or unties the embeddings whatever the config says.
+    ``beyond_flashinfer`` is set where vLLM keeps FlashInfer from the family before Hopper.
     """
 
     architecture: str
@@ -45,4 +46,5 @@ class Family:
     ties: bool | None = None
     refuses_float16: bool = False
     ignores_cache_dtype: bool = False
+    beyond_flashinfer: bool = False
     state_dtype_field: str | None = None

@@ -16,6 +16,7 @@ class Split:
     """How a rank stores its share of a model."""
 
     ranks: int = 1
+    tower_ranks: int = 1
     expert_parallel: bool = False
     pad_experts: bool = False
     cache_element_bytes: int = 2
@@ -44,6 +45,11 @@ class Matrix(NamedTuple):
     outputs: int
     inputs: int
     copies: int = 1
+
+    @property
+    def splits_inputs(self) -> bool:
+        """Whether tensor parallelism divides its inputs, rather than its outputs."""
+        return self.name.endswith(("o_proj", "out_proj", "down_proj"))
 
 
 class Shard(NamedTuple):

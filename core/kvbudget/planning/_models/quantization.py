@@ -1,6 +1,7 @@
 """Weight formats, and which modules of a checkpoint have which."""
 
 import fnmatch
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -14,15 +15,28 @@ from kvbudget.planning._models.config import Config
 from kvbudget.planning._models.parts import Matrix
 
 _WHOLE_ROW = 1 << 40
+_FINEST_TILE = 32
 
 
 class Format(NamedTuple):
-    """``bits`` a weight, and ``scale_bits`` of scale and zero point for each tile of weights."""
+    """``bits`` a weight, and ``scale_bits`` of scale and zero point for each tile of weights.
+
+    ``refinable`` means that vLLM will give experts finer tiles to suit a rank's share.
+    """
 
     bits: int
     scale_bits: int = 32
     tile_inputs: int = _WHOLE_ROW
     tile_outputs: int = 1
+    refinable: bool = False
+
+    def is_cut_by(self, share: Matrix) -> bool:
+        """Whether a rank's share of a matrix ends inside a tile, which vLLM refuses."""
+        if self.tile_inputs == _WHOLE_ROW or not share.splits_inputs:
+            return False
+        common = math.gcd(share.inputs, self.tile_inputs)
+        refined = self.refinable and share.copies > 1 and common >= _FINEST_TILE
+        return common < self.tile_inputs and not refined
 
     def nbytes(self, matrix: Matrix) -> int:
         tiles = ceil_div(matrix.outputs, self.tile_outputs)
@@ -146,11 +160,13 @@ def read_quantization(config: Config) -> Quantization | None:
     match method:
         case "fp8" | "fbgemm-fp8":
             default = _tiled(config, "weight_block_size", bits=8) or _EIGHT_BIT
-            return Quantization(name="fp8", default=default, rules=(skipped,))
+            return Quantization(
+                name="fp8", default=default._replace(refinable=True), rules=(skipped,)
+            )
         case "awq" | "gptq" | "auto-round":
             bits = config.size("bits", config.size("w_bit", 4))
             group = config.size("group_size", config.size("q_group_size", 128, least=-1), least=-1)
-            default = Format(bits, 16 + bits, group if group > 0 else _WHOLE_ROW)
+            default = Format(bits, 16 + bits, group if group > 0 else _WHOLE_ROW, refinable=True)
             # GPTQModel marks the modules that it left alone with "-:" before a pattern.
             left = [f"re:{key[2:]}" for key in config.section("dynamic").fields if key[:2] == "-:"]
             head = (Modules(["lm_head"] * config.flag("lm_head")), default)

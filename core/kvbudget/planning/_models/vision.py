@@ -1,12 +1,15 @@
 """Multimodal wrappers: which text family each one holds, and the size of its vision tower."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import attrs
 
 from kvbudget._errors import UnsupportedError
 from kvbudget.planning._models.config import Config
+
+Sharding = Literal["always", "by_default", "never"]
+"""When vLLM splits a tower's weights over the tensor-parallel ranks."""
 
 
 @attrs.frozen(kw_only=True)
@@ -23,6 +26,11 @@ class Tower:
     patches_per_token: int
     item_tokens: int
     unsplit_items: bool = False
+    sharded: Sharding = "by_default"
+
+    def ranks_sharing(self, ranks: int, tp_mode: str) -> int:
+        whole = self.sharded == "never" or (self.sharded == "by_default" and tp_mode == "data")
+        return 1 if whole else ranks
 
 
 class Wrapper(NamedTuple):
@@ -66,6 +74,7 @@ class _Encoder:
     patches_per_token: int = 4
     item_tokens: int
     pooled: bool = False
+    sharded: Sharding = "by_default"
 
     def __call__(self, config: Config, hidden: int) -> Tower:
         if config.get("audio_config"):
@@ -86,14 +95,18 @@ class _Encoder:
             patches_per_token=self.patches_per_token,
             item_tokens=self.item_tokens,
             unsplit_items=config.text("model_type").startswith("gemma"),
+            sharded=self.sharded,
         )
 
 
 WRAPPERS = {
-    "gemma3": Wrapper("gemma3_text", _Encoder(patches_per_token=16, item_tokens=256, pooled=True)),
+    "gemma3": Wrapper(
+        "gemma3_text",
+        _Encoder(patches_per_token=16, item_tokens=256, pooled=True, sharded="always"),
+    ),
     "gemma4": Wrapper(
         "gemma4_text",
-        _Encoder(gated=True, patches_per_token=9, item_tokens=2496, pooled=True),
+        _Encoder(gated=True, patches_per_token=9, item_tokens=2496, pooled=True, sharded="never"),
         ("image", "video"),
     ),
     "kimi_k25": Wrapper("kimi_k2", _Encoder(prefix="vt_", item_tokens=4225), ("vision_chunk",)),
@@ -101,7 +114,10 @@ WRAPPERS = {
         "llama4_text", _Encoder(depth=34, width=1408, mlp_width=5632, item_tokens=2448)
     ),
     "mistral3": Wrapper(
-        "mistral", _Encoder(depth=24, width=1024, mlp_width=4096, gated=True, item_tokens=3025)
+        "mistral",
+        _Encoder(
+            depth=24, width=1024, mlp_width=4096, gated=True, item_tokens=3025, sharded="always"
+        ),
     ),
     "qwen2_5_vl": Wrapper("qwen2", _qwen, ("image", "video")),
     "qwen2_vl": Wrapper("qwen2", _qwen, ("image", "video")),

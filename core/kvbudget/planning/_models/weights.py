@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 
 import attrs
 
-from kvbudget._errors import UnsupportedError
+from kvbudget._errors import InputError, UnsupportedError
 from kvbudget._layout.groups import round_up
 from kvbudget.planning._models.checkpoint import Checkpoint, Section
 from kvbudget.planning._models.model import Model
@@ -54,34 +54,53 @@ class Weights:
             plain_layer = isinstance(section, int) and not self.quantization
             sort = self.model.layers[int(section)] if plain_layer else section
             if sort not in alike:
-                alike[sort] = self._counted(section, shares, split.ranks, rows)
+                alike[sort] = self._counted(section, shares, split, rows)
             tensors = alike[sort]
-            saved = self.checkpoint.nbytes(section, self.element_bytes) if self.checkpoint else 0
+            saved = self._saved_bytes(section)
             if saved and tensors:
-                counted = sum(self._counted(section, wholes, 1, self.model.vocab))
+                counted = sum(self._counted(section, wholes, Split(), self.model.vocab))
                 ends = [end * saved // counted for end in accumulate(tensors, initial=0)]
                 tensors = [end - start for start, end in pairwise(ends)]
             yield from filter(None, tensors)
 
+    def _saved_bytes(self, section: Section) -> int:
+        if not self.checkpoint:
+            return 0
+        saved = self.checkpoint.nbytes(section, self.element_bytes)
+        if section == "embedding" and self.model.tied:
+            # Of two tied tensors safetensors keeps one, which may be the head.
+            head = self.checkpoint.nbytes("head", self.element_bytes)
+            return saved + head if saved < head else saved
+        return saved
+
     def _counted(
-        self, section: Section, shares: Mapping[Part, Shard], ranks: int, rows: int
+        self, section: Section, shares: Mapping[Part, Shard], split: Split, rows: int
     ) -> list[int]:
-        model, element = self.model, self.element_bytes
+        model, element, ranks = self.model, self.element_bytes, split.ranks
         if isinstance(section, int):
             layer = [shares[part] for part in model.layers[section]]
-            matrices = [self._nbytes(section, each) for shard in layer for each in shard.matrices]
+            matrices = [
+                self._nbytes(section, each, ranks) for shard in layer for each in shard.matrices
+            ]
             return [*matrices, element * sum(shard.plain_elements for shard in layer)]
         if section == "embedding":
             unsplit = model.position_elements + model.hidden * model.family.final_norm_vectors
             tables = (rows * model.embedding_width, unsplit, model.layer_input_elements // ranks)
             return [element * elements for elements in tables]
         if section == "head":
-            head = self._nbytes(None, Matrix("lm_head", rows, model.embedding_width))
+            head = self._nbytes(None, Matrix("lm_head", rows, model.embedding_width), ranks)
             return [head, element * rows * model.family.head_bias]
-        return [element * model.tower.elements // ranks] if model.tower else []
+        return [element * model.tower.elements // split.tower_ranks] if model.tower else []
 
-    def _nbytes(self, layer: int | None, matrix: Matrix) -> int:
+    def _nbytes(self, layer: int | None, matrix: Matrix, ranks: int) -> int:
         chosen = self.quantization and self.quantization.format_of(layer, matrix.name)
-        if chosen:
-            return chosen.nbytes(matrix)
-        return matrix.outputs * matrix.inputs * matrix.copies * self.element_bytes
+        if not chosen:
+            return matrix.outputs * matrix.inputs * matrix.copies * self.element_bytes
+        if ranks > 1 and chosen.is_cut_by(matrix):
+            experts = ", or --enable-expert-parallel" * (matrix.copies > 1)
+            raise InputError(
+                f"--tensor-parallel-size {ranks} leaves {matrix.inputs} inputs of {matrix.name} on "
+                f"a rank, which cuts its quantization groups of {chosen.tile_inputs}; use fewer "
+                f"ranks with --pipeline-parallel-size{experts}"
+            )
+        return chosen.nbytes(matrix)
