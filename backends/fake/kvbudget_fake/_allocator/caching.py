@@ -8,7 +8,7 @@ import attrs
 
 from kvbudget_fake._allocator.blocks import ORDER_BITS, Block
 from kvbudget_fake._allocator.expandable import ExpandablePool
-from kvbudget_fake._allocator.pools import LARGEST_SMALL_BLOCK, LEAST_BLOCK, Pool
+from kvbudget_fake._allocator.pools import LARGEST_SMALL_BLOCK, LEAST_BLOCK, Pool, SplitLimitedPool
 
 _ADDRESS_BITS = ORDER_BITS - 40
 
@@ -107,7 +107,9 @@ class CachingAllocator:
     def new_pool(self, *, small: bool) -> Pool:
         if self.rules.expandable:
             return ExpandablePool(self, small=small, alignment=self.rules.alignment)
-        return Pool(self, small=small, max_split_size=self.rules.max_split_size)
+        if self.rules.max_split_size:
+            return SplitLimitedPool(self, small=small, limit=self.rules.max_split_size)
+        return Pool(self, small=small)
 
     def reserve(self, pool: Pool, size: int) -> bool:
         capped = self.most_reserved is not None and self.reserved + size > self.most_reserved
@@ -132,7 +134,8 @@ class CachingAllocator:
             self.on_reserve(pool, change)
 
     def _retry(self, pool: Pool, size: int, private: PoolSet | None) -> Block | None:
-        if pool.release_oversize(size) and (block := pool.grow(size)):
+        released = isinstance(pool, SplitLimitedPool) and pool.release_oversize(size)
+        if released and (block := pool.grow(size)):
             return block
         if private is not None:
             return None  # Freeing device memory synchronises, which a capture forbids.

@@ -19,7 +19,8 @@ _ALIGNED_FROM = 2 * MiB
 
 class ExpandablePool(Pool):
     def __init__(self, source: Source, *, small: bool, alignment: int) -> None:
-        super().__init__(source, small=small, max_split_size=None)
+        super().__init__(source, small=small)
+        self.reuse = self._take_least_expandable
         self._page = SMALL_SEGMENT if small else LARGE_SEGMENT
         self._alignment = alignment
         self._least_remainder = LEAST_BLOCK
@@ -27,7 +28,7 @@ class ExpandablePool(Pool):
         self.segments[self._first.address] = self._first
         self._unmapped = {self._first.address: self._first}
 
-    def reuse(self, size: int) -> Block | None:
+    def _take_least_expandable(self, size: int) -> Block | None:
         """Take the best fit, counting a block as large as it could grow."""
         block = self.free.first_from(size)
         if block is None:

@@ -1,5 +1,6 @@
 """A pool: the small or the large blocks of one stream, in segments of fixed size."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from kvbudget import MiB
@@ -28,22 +29,15 @@ class Source(Protocol):
 
 
 class Pool:
-    def __init__(self, source: Source, *, small: bool, max_split_size: int | None) -> None:
+    """``reuse(size)`` takes the free block that suits a request, if there is one."""
+
+    def __init__(self, source: Source, *, small: bool) -> None:
         self.small = small
         self.free = FreeBlocks()
         self.segments: dict[int, Block] = {}
+        self.reuse: Callable[[int], Block | None] = self.free.take_best_fit
         self._source = source
-        self._max_split_size = max_split_size
         self._least_remainder = LEAST_BLOCK if small else LARGEST_SMALL_BLOCK + 1
-
-    def reuse(self, size: int) -> Block | None:
-        """Take the smallest free block that fits."""
-        block = self.free.take_best_fit(size)
-        limit = self._max_split_size
-        if limit and block and block.size >= (limit if size < limit else size + OVERSIZE_EXCESS):
-            self.free.add(block)
-            return None
-        return block
 
     def grow(self, size: int) -> Block | None:
         """Get a block of at least ``size`` from the driver, or None if it refuses."""
@@ -59,8 +53,7 @@ class Pool:
 
     def trim(self, block: Block, size: int) -> Block:
         """Give back the part of a block that a request does not need, if it is worth having."""
-        limit = self._max_split_size
-        if block.size - size >= self._least_remainder and not (limit and size >= limit):
+        if block.size - size >= self._least_remainder:
             self.free.add(block.split(size))
         return block
 
@@ -82,22 +75,40 @@ class Pool:
             if not (block.previous or block.next):
                 self._release_segment(block)
 
+    def _release_segment(self, block: Block) -> None:
+        self.free.remove(block)
+        del self.segments[block.address]
+        self._source.unreserve(self, block.size)
+
+
+class SplitLimitedPool(Pool):
+    """A pool under ``max_split_size_mb``, whose oversize blocks are kept whole."""
+
+    def __init__(self, source: Source, *, small: bool, limit: int) -> None:
+        super().__init__(source, small=small)
+        self.reuse = self._take_close_fit
+        self._limit = limit
+
+    def trim(self, block: Block, size: int) -> Block:
+        return super().trim(block, size) if size < self._limit else block
+
     def release_oversize(self, size: int) -> bool:
-        """Release just enough blocks above the split limit for a request, and say if that did."""
-        if not self._max_split_size:
-            return False
-        wanted = max(size, self._max_split_size)
+        """Release just enough oversize blocks for a request, and say if there were enough."""
+        wanted = max(size, self._limit)
         if block := self.free.first_from(wanted):
             self._release_segment(block)
             return True
         for block in reversed(self.free.ascending()):
-            if wanted <= 0 or block.size < self._max_split_size:
+            if wanted <= 0 or block.size < self._limit:
                 break
             wanted -= block.size
             self._release_segment(block)
         return wanted <= 0
 
-    def _release_segment(self, block: Block) -> None:
+    def _take_close_fit(self, size: int) -> Block | None:
+        block = self.free.first_from(size)
+        too_large = self._limit if size < self._limit else size + OVERSIZE_EXCESS
+        if block is None or block.size >= too_large:
+            return None
         self.free.remove(block)
-        del self.segments[block.address]
-        self._source.unreserve(self, block.size)
+        return block
