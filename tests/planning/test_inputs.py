@@ -51,6 +51,28 @@ def test_a_config_gives_the_same_plan_however_it_was_saved(model, tmp_path, save
     assert plan(tmp_path / "config.json", "l40s") == plan(model(LLAMA_8B), "l40s")
 
 
+RESAVED = {
+    "moved rotary share": CONFIGS["qwen3-next"] | {"partial_rotary_factor": 0.25},
+    "renamed family": CONFIGS["ministral"]
+    | {"model_type": "mistral", "architectures": ["MistralForCausalLM"]},
+    "tied inner default": {
+        "model_type": "qwen3_vl_moe",
+        "tie_word_embeddings": False,
+        "text_config": CONFIGS["qwen3-moe"] | {"model_type": "qwen3_vl_moe_text"},
+    },
+    "tied outer default": {"model_type": "mistral3", "text_config": CONFIGS["mistral"]},
+}
+
+
+@pytest.mark.parametrize("config", RESAVED.values(), ids=RESAVED)
+def test_a_config_gives_the_same_plan_once_transformers_has_saved_it(model, tmp_path, config):
+    transformers = pytest.importorskip("transformers")
+    folder = model(config)
+    transformers.AutoConfig.from_pretrained(folder).save_pretrained(tmp_path)
+    saved, published = (plan(each, "h200", language_model_only=True) for each in (tmp_path, folder))
+    assert saved == published
+
+
 def test_a_fingerprint_follows_the_model_and_not_the_file():
     same = dict(reversed(LLAMA_8B.items())) | {"moe_intermediate_size": None, "use_cache": True}
     assert config_fingerprint(same) == config_fingerprint(LLAMA_8B)
@@ -100,6 +122,15 @@ def test_a_missing_or_huge_config_is_refused(cli, tmp_path):
         ({"cross_attention_layers": [3]}, "cross-attention"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
+        (
+            {
+                "quantization_config": {
+                    "quant_method": "gptq",
+                    "dynamic": {"+:.*mlp.*": {"bits": 8}},
+                }
+            },
+            "mixed-precision gptq",
+        ),
     ],
     ids=str,
 )

@@ -211,6 +211,7 @@ def test_tied_embeddings_count_once_under_either_name(model, saved):
     tensors = {f"{name}.weight": np.zeros(size, np.float16) for name, size in sizes.items()}
     save_file(tensors, folder / "model.safetensors")
     assert weights(folder).bytes == 2 * 9510
+    assert ("lm_head is taken to be a copy" in str(plan(folder, "h200").notes)) == (len(saved) > 1)
 
 
 def test_a_format_known_only_from_its_headers_earns_a_warning(checkpoint):

@@ -31,6 +31,11 @@ def notes(outcome: Outcome) -> Iterator[str]:
         form = weights.quantization.name if weights.quantization else deployment.dtype
         tower = ", with the vision tower" if deployment.model.tower else ""
         yield f"Weights ({form}) are counted from {source}{tower}."
+        if weights.spare_head_bytes:
+            yield (
+                "The checkpoint's lm_head is taken to be a copy of its tied embedding. If it "
+                f"differs, vLLM keeps it too: {format_size(weights.spare_head_bytes)} more in all."
+            )
     if settings.kv_cache_dtype == "auto" and deployment.cache_dtype == "fp8":
         yield "The checkpoint's quantization config selects an fp8 cache."
     if settings.kv_cache_dtype not in ("auto", deployment.cache_dtype):

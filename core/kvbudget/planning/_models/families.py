@@ -230,7 +230,10 @@ FAMILIES: dict[str, Family] = {
         defaults=_defaults(196608, kv_heads=8, head_dim=128),
     ),
     "ministral": Family(
-        architecture="Ministral", layers=_LLAMA, defaults=_defaults(131072, kv_heads=8, window=4096)
+        # transformers gives this type to a Mistral config that lists its layers.
+        architecture="Mi(ni)?stral",
+        layers=_LLAMA,
+        defaults=_defaults(131072, kv_heads=8, window=4096),
     ),
     "ministral3": Family(
         architecture="Ministral3",

@@ -29,7 +29,7 @@ ALIASES = {
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class Family:
-    """``architecture`` is how the family's class names begin.
+    """``architecture`` is a pattern for how the family's class names begin.
 
     ``position_offset`` is set for learned positions: the rows that the table has beyond the
     context. ``state_dtype_field`` names the field from which vLLM takes a recurrent state's dtype.

@@ -43,6 +43,7 @@ _FEATURES = _FEATURES_OF_NO_FAMILY | {
     "audio_config": "an audio tower",
     "vision_lora": "a vision adapter",
 }
+_TIED = "tie_word_embeddings"
 _GENERATING = r"(ForCausalLM|LMHeadModel|ForConditionalGeneration|(?<=ChatGLM)Model)"
 # These kinds of scaling are already included in max_position_embeddings.
 _SCALING_INCLUDED = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
@@ -116,7 +117,9 @@ def read_model(
     rotary_widths = {
         part.head_dim if isinstance(part, Attention) else part.rope_dim for part in attention
     }
-    rotary_share = config.number("partial_rotary_factor", 1) * (family.position_offset is None)
+    rotary_share = config.section("rope_parameters").number(
+        "partial_rotary_factor", config.number("partial_rotary_factor", 1)
+    ) * (family.position_offset is None)
     return Model(
         family_name=name,
         family=family,
@@ -125,7 +128,7 @@ def read_model(
         hidden=hidden,
         vocab=vocab,
         embedding_width=embedding_width,
-        tied=config.flag("tie_word_embeddings") if family.ties is None else family.ties,
+        tied=config.flag(_TIED) if family.ties is None else family.ties,
         position_elements=position_elements,
         layer_input_elements=layer_inputs
         * (config.size("vocab_size_per_layer_input", vocab, least=0) + hidden),
@@ -171,8 +174,9 @@ def _text_family(outer: Config) -> tuple[str, Mapping[str, Any]]:
             )
     if model_type not in WRAPPERS or not nested.fields:
         return name, outer.fields
-    tied = {"tie_word_embeddings": outer.get("tie_word_embeddings")}
-    return name, {**nested.fields, **({} if nested.get(*tied) is not None else tied)}
+    # transformers saves each level's own default, so a level that unties is the one to believe.
+    ties = {level.flag(_TIED) for level in (outer, nested) if level.get(_TIED) is not None}
+    return name, {**nested.fields, _TIED: all(ties) if ties else None}
 
 
 def _refuse_features(config: Config, features: Mapping[str, str], family_name: str) -> None:

@@ -168,10 +168,13 @@ def read_quantization(config: Config) -> Quantization | None:
             group = config.size("group_size", config.size("q_group_size", 128, least=-1), least=-1)
             default = Format(bits, 16 + bits, group if group > 0 else _WHOLE_ROW, refinable=True)
             # GPTQModel marks the modules that it left alone with "-:" before a pattern.
-            left = [f"re:{key[2:]}" for key in config.section("dynamic").fields if key[:2] == "-:"]
+            dynamic = config.section("dynamic").fields
+            left = [f"re:{key[2:]}" for key in dynamic if key[:2] == "-:"]
+            mixed = len(left) < len(dynamic) or config.get("extra_config")
             head = (Modules(["lm_head"] * config.flag("lm_head")), default)
             rules = (skipped, (Modules(left), None), head)
-            return Quantization(name=method, default=default, rules=rules)
+            unknown = f"mixed-precision {method}" if mixed else None
+            return Quantization(name=method, default=default, rules=rules, unknown=unknown)
         case "mxfp4" | "gpt-oss-mxfp4":
             experts = (Modules(["experts"]), _MXFP4)
             return Quantization(name="mxfp4", rules=(skipped, experts), pad_experts=True)

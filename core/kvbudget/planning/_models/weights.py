@@ -63,14 +63,21 @@ class Weights:
                 tensors = [end - start for start, end in pairwise(ends)]
             yield from filter(None, tensors)
 
+    @property
+    def spare_head_bytes(self) -> int:
+        """The size of an output head that is saved beside the embedding that it is tied to."""
+        if not (self.checkpoint and self.model.tied):
+            return 0
+        head = self.checkpoint.nbytes("head", self.element_bytes)
+        return head if head <= self.checkpoint.nbytes("embedding", self.element_bytes) else 0
+
     def _saved_bytes(self, section: Section) -> int:
         if not self.checkpoint:
             return 0
         saved = self.checkpoint.nbytes(section, self.element_bytes)
         if section == "embedding" and self.model.tied:
             # Of two tied tensors safetensors keeps one, which may be the head.
-            head = self.checkpoint.nbytes("head", self.element_bytes)
-            return saved + head if saved < head else saved
+            saved += self.checkpoint.nbytes("head", self.element_bytes) - self.spare_head_bytes
         return saved
 
     def _counted(
