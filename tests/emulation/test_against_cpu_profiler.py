@@ -7,6 +7,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.filterwarnings("ignore:kvbudget.*profiler")
 
 REQUESTS, TOKENS, WIDTH, HEADS = 3, 40, 64, 4
 HIDDEN_BYTES = REQUESTS * TOKENS * WIDTH * 4

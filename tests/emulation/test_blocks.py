@@ -43,6 +43,12 @@ def test_leaving_a_block_restores_torch_even_after_an_error(allocator):
     assert train_a_little("cpu").weight.grad.is_cpu
 
 
+def test_a_default_device_set_in_a_block_ends_with_it():
+    with emulate(FakeDevice(total_bytes=GiB)):
+        torch.set_default_device("cuda")
+    assert torch.ones(1).is_cpu
+
+
 def test_modules_first_imported_in_a_block_work_after_it():
     script = """
 import torch, kvbudget
@@ -138,6 +144,27 @@ def test_an_ascend_answers_to_torch_npus_names(ascend):
         torch_npu.npu_rms_norm(doubled, doubled)
 
 
+def test_an_ascend_takes_torch_npus_imports_and_arguments(ascend):
+    from torch_npu.npu.amp import autocast
+    from torch_npu.npu.memory import memory_allocated
+
+    torch.npu.set_compile_mode(jit_compile=False)
+    graph, given = torch.npu.NPUGraph(), torch.ones(2, 2).npu()
+    with torch.npu.graph(graph, auto_dispatch_capture=True), autocast():
+        product = given @ given
+    assert (product.dtype, memory_allocated()) == (torch.float16, ascend.allocated())
+    with pytest.raises(RuntimeError, match="invalid device ordinal"):
+        torch.npu.get_device_properties(1)
+
+
+def test_a_graph_cannot_replay_inside_a_capture(fake):
+    inner = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(inner):
+        torch.ones(1, device="cuda")
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="capturing"):
+        inner.replay()
+
+
 def test_a_graph_holds_the_fakes_driver_memory_for_graphs():
     with emulate(FakeDevice(total_bytes=GiB, graph_bytes=10 * MiB)) as fake:
         graph = torch.cuda.CUDAGraph()
@@ -154,6 +181,13 @@ def test_settings_that_the_fake_does_not_follow_earn_a_warning(monkeypatch, recw
         assert not recwarn
     with pytest.warns(RuntimeWarning, match="is ignored"), emulate(FakeDevice(total_bytes=GiB)):
         pass
+
+
+def test_torchs_profiler_sees_the_host_only_and_says_so(fake):
+    warns = pytest.warns(RuntimeWarning, match="profiler sees nothing")
+    with warns, torch.profiler.profile(profile_memory=True) as profiler:
+        torch.ones(2, device="cuda").exp()
+    assert "aten::exp" in {event.name for event in profiler.events()}
 
 
 def test_compiling_is_off_with_a_warning(fake):

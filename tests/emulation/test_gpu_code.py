@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -122,6 +123,30 @@ def test_a_graph_replays_on_new_inputs():
         assert result.tolist() == [2 * value + 1] * 4
 
 
+def test_a_graph_copies_to_pinned_memory_at_each_replay():
+    given, graph = torch.zeros(2, device="cuda"), cuda.CUDAGraph()
+    host = torch.zeros(2, pin_memory=True)
+    with cuda.graph(graph):
+        host.copy_(given + 1, non_blocking=True)
+    assert host.tolist() == [0, 0]
+    given.fill_(4)
+    graph.replay()
+    cuda.synchronize()
+    assert host.tolist() == [5, 5]
+
+
+def test_a_capture_leaves_other_threads_running():
+    def elsewhere():
+        with cuda.stream(stream):
+            return cuda.is_current_stream_capturing(), (given + 1).tolist()
+
+    given, stream = torch.ones(2, device="cuda") + 1, cuda.Stream()
+    capture = cuda.graph(cuda.CUDAGraph(), capture_error_mode="thread_local")
+    with ThreadPoolExecutor() as pool, capture:
+        given.add_(10)
+        assert pool.submit(elsewhere).result() == (False, [3, 3])
+
+
 def test_graphs_share_a_pool_which_outlasts_the_cache_but_not_them():
     pool, graphs = cuda.graph_pool_handle(), [cuda.CUDAGraph(), cuda.CUDAGraph()]
     before = cuda.memory_reserved()
@@ -238,6 +263,18 @@ def test_checkpointing_lowers_the_peak():
     assert peaks[1] < 0.75 * peaks[0]
 
 
+def test_a_failed_backward_pass_keeps_no_gradients():
+    weight = torch.ones(4 * MiB, device="cuda", requires_grad=True)
+    before = cuda.memory_allocated()
+    first, second = weight.exp(), weight.sin()
+    second.register_hook(lambda gradient: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        (first * second).sum().backward()
+    del first, second
+    gc.collect()
+    assert cuda.memory_allocated() == before
+
+
 def test_a_custom_function_and_hooks_see_the_device():
     seen = []
 
@@ -260,6 +297,13 @@ def test_a_custom_function_and_hooks_see_the_device():
     assert (seen, weight.grad.tolist()) == ([("cuda", torch.float32)] * 2, [8, 8])
 
 
+@pytest.mark.filterwarnings("ignore:TypedStorage")
+def test_a_saved_storage_returns_to_the_device():
+    file = io.BytesIO()
+    torch.save(torch.arange(4, device="cuda").untyped_storage(), file)
+    assert torch.load(io.BytesIO(file.getvalue())).device == torch.device("cuda:0")
+
+
 def test_random_state_is_saved_and_restored():
     with torch.random.fork_rng(devices=[0]):
         first = torch.rand(4, device="cuda")
@@ -280,6 +324,8 @@ def test_random_state_is_saved_and_restored():
         lambda x: x.numpy(),
         lambda x: x.pin_memory(),
         lambda x: x.cpu()[x.long()],
+        lambda x: bool(x),
+        lambda x: cuda.current_stream(99),
     ],
 )
 def test_mistakes_are_errors(mistake):

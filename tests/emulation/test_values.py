@@ -107,7 +107,15 @@ def test_unknown_floats_read_as_nan_with_a_warning_at_the_callers_line(fake):
 
 
 @pytest.mark.parametrize(
-    "ask", [lambda x: bool(x[0] > 0), lambda x: x.long().tolist(), lambda x: x[x > 0], torch.unique]
+    "ask",
+    [
+        lambda x: bool(x[0] > 0),
+        lambda x: bool(x.sum()),
+        lambda x: x.long().tolist(),
+        lambda x: x.to("cpu", torch.long),
+        lambda x: x[x > 0],
+        torch.unique,
+    ],
 )
 def test_decisions_on_unknown_values_are_refused(fake, ask):
     with pytest.raises(UnsupportedError, match="needs values that are unknown"):

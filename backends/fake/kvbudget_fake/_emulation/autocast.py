@@ -92,7 +92,7 @@ def _apply(rule: str, overload: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def kernels() -> dict[str, Callable[..., Any]]:
-    found = {}
+    found: dict[str, Callable[..., Any]] = {}
     defined = set(torch._C._dispatch_get_all_op_names())  # Releases add and remove operators.
     for rule in LOWERED, WIDENED, WIDE_RESULT, PROMOTED, REFUSED:
         for name in rule.split():
@@ -100,7 +100,7 @@ def kernels() -> dict[str, Callable[..., Any]]:
             if f"aten::{name}" in defined and _has_kernel(f"aten::{name}", "AutocastCUDA"):
                 overload = getattr(getattr(torch.ops.aten, packet), variant or "default")
                 found[name] = functools.partial(_apply, rule, overload)
-    return dict(found)
+    return found
 
 
 def _as_cuda(function: Callable[..., Any]) -> Callable[..., Any]:

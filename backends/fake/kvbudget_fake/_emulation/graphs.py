@@ -2,14 +2,13 @@
 
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 
 from kvbudget import DeviceError, DeviceOutOfMemoryError, UnsupportedError
-from kvbudget_fake._emulation.evaluation import Step
 from kvbudget_fake._emulation.session import Capture, current_session
 
 PoolId = tuple[int, int]
@@ -61,7 +60,7 @@ class Graph:
 
     def __init__(self, keep_graph: bool = False) -> None:
         self._pool: _Pool | None = None
-        self._steps: list[Step] | None = None
+        self._steps: list[Callable[[], object]] | None = None
         self._free_driver_memory: Any = lambda: None
 
     def capture_begin(self, pool: PoolId | None = None, *_: Any, **__: Any) -> None:
@@ -73,13 +72,13 @@ class Graph:
             raise RuntimeError("This graph instance already owns a captured graph; reset it first.")
         pool_id = pool or new_pool_id()
         self._pool = session.pools.get(pool_id) or _Pool(pool_id)
-        session.capture = Capture(pool=self._pool.handle)
+        session.thread.capture = Capture(pool=self._pool.handle)
 
     def capture_end(self) -> None:
         session = current_session()
-        if session.capture is None:
+        if session.thread.capture is None:
             raise RuntimeError("capture_end was called without capture_begin")
-        self._steps, session.capture = session.capture.steps, None
+        self._steps, session.thread.capture = session.thread.capture.steps, None
         if nbytes := session.device.settings.graph_bytes:
             try:
                 handle = session.device.malloc(nbytes)
@@ -90,9 +89,10 @@ class Graph:
     def replay(self) -> None:
         if self._steps is None:
             raise RuntimeError("Called replay without a preceding successful capture.")
+        current_session().refuse_while_capturing("replaying a graph")
         with torch._C.DisableTorchFunction():
             for step in self._steps:
-                step.run()
+                step()
 
     def pool(self) -> PoolId:
         if self._pool is None:

@@ -54,7 +54,7 @@ class _Installation:
         before, after = open_sessions[:], [session for session, _ in self._blocks.values()]
         open_sessions[:] = after
         for session in set(before) - set(after):
-            session.capture, session.thread.stream_id = None, 0
+            session.thread.capture, session.thread.stream_id = None, 0
         if before[-1:] == after[-1:]:
             return
         self._own.close()
@@ -77,12 +77,21 @@ _installation = _Installation()
 def installed(device: "FakeDevice") -> Iterator[None]:
     kernels.register()
     session, block = _session_of(device), object()
+    default = _default_device()
     try:
         _installation.open(block, session)
         with _translation():
             yield
     finally:
         _installation.close(block)
+        if (left := _default_device()) != default and left and left.type == session.device_type:
+            torch.set_default_device(default)
+
+
+def _default_device() -> Any:
+    """``torch.get_default_device`` would make a tensor there."""
+    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return context and context.device
 
 
 def _session_of(device: "FakeDevice") -> Session:
@@ -135,17 +144,19 @@ def _wrappers() -> dict[str, object]:
     return {
         "threading.Thread._bootstrap_inner": mode.with_translation(bootstrap),
         "concurrent.futures.thread._WorkItem.run": mode.with_translation(work_item),
-        "torch.autograd._engine_run_backward": mode.with_translation(
-            torch.autograd._engine_run_backward
-        ),
+        "torch.autograd._engine_run_backward": mode.with_translation(_backward),
+        "torch.autograd.profiler.profile.__init__": _profile_the_host,
         "torch._C._autograd._push_saved_tensors_default_hooks": lambda *hooks: push_hooks(
             *map(mode.with_translation, hooks)
         ),
         "torch.utils._device.DeviceContext.__torch_function__": _with_default_device,
         "torch.serialization._package_registry": [
-            (0, lambda storage: None, _restore),
+            (0, _location, _restore),
             *torch.serialization._package_registry,
         ],
+        # torch knows a storage by its exact class, and saves the name that the class has in torch.
+        "torch.is_storage": lambda value: type(value) in {*torch._storage_classes, DeviceStorage},
+        "torch.DeviceStorage": torch.UntypedStorage,
         "torch.storage._to": _move_storage,
         "torch._C._scatter": lambda tensor, devices, *_: [tensor.to(each) for each in devices],
         # Otherwise a CUDA build hands a recurrent layer's weights to the real cuDNN.
@@ -168,6 +179,10 @@ def _with_default_device(
     return function(*args, **kwargs)
 
 
+def _location(storage: Any) -> str | None:
+    return str(storage.device) if isinstance(storage, DeviceStorage) else None
+
+
 def _restore(storage: Any, location: str) -> DeviceStorage | None:
     if not location.startswith(("cuda", "npu")):
         return None
@@ -184,6 +199,24 @@ def _move_storage(storage: Any, device: Any, non_blocking: bool = False) -> Any:
 
 _from_real_tensor: Callable[..., Any] = FakeTensorConverter.from_real_tensor
 _compile: Callable[..., Any] = torch.compile
+_run_backward: Callable[..., Any] = torch.autograd._engine_run_backward
+_init_profiler: Callable[..., Any] = torch.autograd.profiler.profile.__init__
+
+
+def _backward(*args: Any, **kwargs: Any) -> Any:
+    try:
+        return _run_backward(*args, **kwargs)
+    except BaseException:
+        # A GPU's thread drops the gradients still queued. This one does so in its next pass.
+        with torch.inference_mode(False):
+            torch.zeros((), device="cpu", requires_grad=True).backward()
+        raise
+
+
+def _profile_the_host(profiler: Any, *args: Any, **options: Any) -> None:
+    if options.get("use_device") or options.get("profile_memory"):
+        warn("torch's profiler sees nothing of an emulated device; use kvbudget.testing's watcher")
+    _init_profiler(profiler, *args, **options | {"use_device": None})
 
 
 def _uncompiled(model: Any = None, **options: Any) -> Any:

@@ -8,11 +8,11 @@ import torch
 
 from kvbudget import UnsupportedError
 from kvbudget_fake._emulation import attention, autocast, composites, scratch
-from kvbudget_fake._emulation.contents import is_small
+from kvbudget_fake._emulation.contents import Operand, is_small
 from kvbudget_fake._emulation.launching import launch, submit
 from kvbudget_fake._emulation.layouts import META, Layout, infer
 from kvbudget_fake._emulation.operators import describe
-from kvbudget_fake._emulation.reading import host_values
+from kvbudget_fake._emulation.reading import host_values, require_values
 from kvbudget_fake._emulation.session import current_session
 from kvbudget_fake._emulation.tensors import new_tensor, operand, place
 
@@ -69,11 +69,22 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
     source.expand(target.shape)  # Raises torch's own error if the shapes do not fit.
     scratch.stage_copy(target, source)
     if target.is_cpu:
-        return target.copy_(host_values(operand(source), "a copy to the host"))
+        download = functools.partial(_download, target, operand(source))
+        if non_blocking and (capture := current_session().thread.capture):
+            capture.steps.append(download)
+        else:
+            download()
+        return target
     if source.is_cpu and source.numel() and not is_small(source.nbytes, source.dtype):
         source = _single_value(source)
     submit(describe(aten.copy_.default), {"self": target, "src": source}, ())
     return target
+
+
+def _download(target: torch.Tensor, source: Operand) -> None:
+    if not (target.is_floating_point() or target.is_complex()):  # It could not hold a NaN.
+        require_values([source], "a copy to the host")
+    target.detach().copy_(host_values(source, "a copy to the host"))
 
 
 def _single_value(source: torch.Tensor) -> torch.Tensor:
@@ -85,6 +96,13 @@ def _single_value(source: torch.Tensor) -> torch.Tensor:
 
 def _item(tensor: torch.Tensor) -> Any:
     return host_values(operand(tensor), "reading a value").item()
+
+
+def _is_nonzero(tensor: torch.Tensor) -> bool:
+    if tensor.numel() != 1:
+        return bool(torch.empty(tensor.shape, device=META))  # Raises torch's own error.
+    require_values([operand(tensor)], "a branch on a tensor")
+    return bool(_item(tensor))
 
 
 def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -102,6 +120,7 @@ _SPECIAL: dict[str, Kernel] = {
     "is_set_to": functools.partial(aten.is_set_to.default._op_dk, torch._C.DispatchKey.CPU),
     "copy_": _copy,
     "_local_scalar_dense": _item,
+    "is_nonzero": _is_nonzero,
     "equal": _equal,
     "record_stream": lambda tensor, stream: None,
 }

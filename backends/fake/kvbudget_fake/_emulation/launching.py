@@ -41,10 +41,10 @@ def launch(operator: Operator, arguments: dict[str, Any]) -> Any:
 def submit(operator: Operator, arguments: Mapping[str, Any], results: Sequence[Any]) -> None:
     """Work out values now, or during graph capture, at each replay."""
     step = _step(operator, arguments, results)
-    if (capture := current_session().capture) is None:
+    if (capture := current_session().thread.capture) is None:
         step.run()
     else:
-        capture.steps.append(step)
+        capture.steps.append(step.run)
 
 
 def _step(operator: Operator, arguments: Mapping[str, Any], results: Sequence[Any]) -> Step:

@@ -25,16 +25,5 @@ class _LegacyType(type):
 
 TYPES = {
     f"{kind}Tensor": _LegacyType(f"{kind}Tensor", (), {"__module__": "torch.cuda"})
-    for kind in [
-        "BFloat16",
-        "Bool",
-        "Byte",
-        "Char",
-        "Double",
-        "Float",
-        "Half",
-        "Int",
-        "Long",
-        "Short",
-    ]
+    for kind in _KINDS
 }

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,13 +18,15 @@ from kvbudget_fake._emulation.session import current_session
 _MIRRORED = """
     caching_allocator_alloc caching_allocator_delete current_device current_stream default_stream
     device empty_cache get_allocator_backend get_rng_state
-    get_rng_state_all graph graph_pool_handle init initial_seed ipc_collect
+    get_rng_state_all graph_pool_handle init initial_seed ipc_collect
     is_current_stream_capturing is_initialized manual_seed manual_seed_all max_memory_allocated
     max_memory_reserved mem_get_info memory_allocated memory_reserved memory_stats
     memory_stats_as_nested_dict memory_summary reset_accumulated_memory_stats
     reset_max_memory_allocated reset_peak_memory_stats seed seed_all set_device
     set_per_process_memory_fraction set_rng_state set_rng_state_all set_stream stream synchronize
     use_mem_pool get_per_process_memory_fraction memory_snapshot make_graphed_callables
+    device_of StreamContext memory_cached max_memory_cached reset_max_memory_cached
+    host_memory_stats utilization
 """
 
 
@@ -55,15 +57,36 @@ def _fused_operator(name: str) -> Callable[..., Any]:
     return refuse
 
 
+def _graph(
+    npu_graph: Any,
+    pool: Any = None,
+    stream: Any = None,
+    auto_dispatch_capture: bool = False,
+    capture_error_mode: str = "global",
+) -> Any:
+    return torch.cuda.graph(npu_graph, pool, stream, capture_error_mode)
+
+
+def _properties(device: Any = None) -> Any:
+    mode.carrier_for(device)
+    return current_session().card
+
+
 def _namespace() -> ModuleType:
+    mirrored = {name: _by_index(getattr(torch.cuda, name)) for name in _MIRRORED.split()}
     return _module(
         "torch.npu",
-        **{name: _by_index(getattr(torch.cuda, name)) for name in _MIRRORED.split()},
+        **mirrored,
+        memory=_module("torch.npu.memory", **mirrored),
+        graph=_graph,
+        # These choose among CANN's kernels, whose own memory is not emulated.
+        **dict.fromkeys(["set_compile_mode", "set_option"], lambda *args, **kwargs: None),
+        config=SimpleNamespace(),
         is_available=lambda: current_session().device_type == "npu",
         is_bf16_supported=lambda: True,
         device_count=lambda: int(current_session().device_type == "npu"),
-        get_device_properties=lambda device=None: current_session().card,
-        get_device_name=lambda device=None: current_session().card.name,
+        get_device_properties=_properties,
+        get_device_name=lambda device_name=None: _properties(device_name).name,
         Stream=torch.cuda.Stream,
         Event=torch.cuda.Event,
         MemPool=torch.cuda.MemPool,
@@ -95,11 +118,13 @@ def patches() -> dict[str, object]:
 def importable() -> Iterator[None]:
     """Let ``import torch_npu`` succeed."""
     modules = {
-        "torch.npu": torch.npu,
         "torch_npu": _module(
             "torch_npu", npu=torch.npu, __version__=torch.__version__, __getattr__=_fused_operator
-        ),
+        )
     }
+    for package in "torch.npu", "torch_npu.npu":
+        modules[package] = torch.npu
+        modules |= {f"{package}.{name}": getattr(torch.npu, name) for name in ("amp", "memory")}
     originals = {name: sys.modules[name] for name in modules if name in sys.modules}
     sys.modules.update(modules)
     try:

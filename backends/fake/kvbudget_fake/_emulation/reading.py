@@ -43,8 +43,8 @@ def host_values(source: Operand, purpose: str) -> torch.Tensor:
     return source.read()
 
 
-def warn_of_nan(purpose: str) -> None:
-    warn(f"{purpose} gives NaN: {_WHY_UNKNOWN}")
+def warn_of_nan(purpose: str, result: str = "NaN") -> None:
+    warn(f"{purpose} gives {result}: {_WHY_UNKNOWN}")
 
 
 def warn(message: str) -> None:

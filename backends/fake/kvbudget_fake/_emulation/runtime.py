@@ -74,6 +74,7 @@ class _Runtime:
         return f"GPU:0\nprocess {os.getpid():>10d} uses {used:>12.3f} MB GPU memory"
 
     def current_stream(self, index: int) -> Any:
+        check_index(index)
         return Stream(stream_id=self._session.thread.stream_id)
 
     def set_stream(self, stream_id: int, **_: int) -> None:
@@ -91,10 +92,11 @@ def patches(session: Session) -> dict[str, object]:
         "_cuda_getArchFlags": lambda: f"sm_{session.card.major}{session.card.minor}",
         "_cuda_getDevice": lambda: 0,
         "_cuda_setDevice": check_index,
+        "_cuda_canDeviceAccessPeer": lambda index, peer: False,
         "_cuda_synchronize": runtime.synchronize,
         "_cuda_ipc_collect": _nothing,
         "_cuda_sleep": _nothing,
-        "_cuda_getCurrentStream": lambda index: (session.thread.stream_id, 0, 0),
+        "_cuda_getCurrentStream": lambda index: (runtime.current_stream(index).stream_id, 0, 0),
         "_cuda_getCurrentRawStream": lambda index: session.thread.stream_id,
         "_cuda_getDefaultStream": lambda index: (0, 0, 0),
         "_cuda_setStream": runtime.set_stream,
@@ -147,7 +149,7 @@ def patches(session: Session) -> dict[str, object]:
         "device_memory_used": runtime.used_bytes,
         "default_generators": (session.generator,),
         "nvtx._nvtx": SimpleNamespace(**dict.fromkeys(_RANGE_MARKERS, _nothing)),
-        "graphs._cuda_isCurrentStreamCapturing": lambda: session.capture is not None,
+        "graphs._cuda_isCurrentStreamCapturing": lambda: session.thread.capture is not None,
         "graphs._graph_pool_handle": graphs.new_pool_id,
         "graphs.graph.default_capture_stream": None,
         # torch's own classes, which may have been imported before the block, make these as well.

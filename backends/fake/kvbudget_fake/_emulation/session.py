@@ -1,7 +1,7 @@
 """The state of an emulated device, and its way to the fake's allocator."""
 
 import threading
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
@@ -9,7 +9,6 @@ import attrs
 import torch
 
 from kvbudget import DeviceOutOfMemoryError, UnsupportedError, format_size
-from kvbudget_fake._emulation.evaluation import Step
 from kvbudget_fake._emulation.hardware import Properties
 from kvbudget_fake._emulation.naming import device_named
 
@@ -22,12 +21,13 @@ class Capture:
     """A graph being captured: its kernels are noted, not run."""
 
     pool: Any
-    steps: list[Step] = attrs.field(factory=list)
+    steps: list[Callable[[], object]] = attrs.field(factory=list)
 
 
 class _ThreadState(threading.local):
     stream_id = 0
     pool: Any = None
+    capture: Capture | None = None  # Other threads' streams are not captured.
 
 
 class Session:
@@ -40,7 +40,6 @@ class Session:
         self.torch_device = device_named(self.device_type, 0)
         self.generator = torch._C.Generator()
         self.thread = _ThreadState()
-        self.capture: Capture | None = None
         self.fraction = 1.0
         self.workspaces: dict[Hashable, Any] = {}
         self.raw_blocks: dict[int, Any] = {}
@@ -50,7 +49,7 @@ class Session:
         if not nbytes:
             return None
         stream = self.thread.stream_id if stream_id is None else stream_id
-        pool = self.capture.pool if self.capture else self.thread.pool
+        pool = self.thread.capture.pool if self.thread.capture else self.thread.pool
         try:
             return self.device.allocate(nbytes, stream=stream, pool=pool)
         except DeviceOutOfMemoryError:
@@ -75,7 +74,7 @@ class Session:
             self.release(self.workspaces.popitem()[1])
 
     def refuse_while_capturing(self, action: str) -> None:
-        if self.capture is not None:
+        if self.thread.capture is not None:
             raise RuntimeError(f"operation not permitted when stream is capturing: {action}")
 
     def exhaustion(self, nbytes: int) -> Any:

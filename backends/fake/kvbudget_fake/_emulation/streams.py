@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kvbudget_fake._emulation.naming import CARRIER
+from kvbudget_fake._emulation.naming import CARRIER, to_carrier
 from kvbudget_fake._emulation.reading import warn
 from kvbudget_fake._emulation.session import current_session
 
@@ -45,6 +45,7 @@ class Stream(torch.Stream):  # type: ignore[misc]
     """The caching allocator keeps each stream's blocks apart."""
 
     def __new__(cls, device: Any = None, priority: int = 0, **identity: int) -> Any:
+        to_carrier(device, current_session().device_type)
         number = identity.get("stream_id")
         stream = super().__new__(
             cls,
@@ -74,7 +75,7 @@ class Stream(torch.Stream):  # type: ignore[misc]
         return True
 
     def is_capturing(self) -> bool:
-        return current_session().capture is not None
+        return current_session().thread.capture is not None
 
     def wait_event(self, event: Event) -> None:
         pass

@@ -84,7 +84,7 @@ class DeviceStorage(torch.UntypedStorage):  # type: ignore[misc]
     def cpu(self) -> Any:
         """A storage has no type, but a byte of ones makes NaN in every floating one."""
         if self.block.contents.data is None and self.block.contents.fill is None:
-            warn_of_nan("saving a tensor")
+            warn_of_nan("saving a tensor", "NaN, or integers with every bit set")
             return torch.UntypedStorage(self.nbytes()).fill_(0xFF)
         return super().cpu()
 
