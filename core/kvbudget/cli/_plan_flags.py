@@ -36,8 +36,9 @@ _HARMLESS: dict[Any, str] = {
     0: """aggregate-engine-logging allow-credentials allow-deprecated-quantization
         calculate-kv-scales cohere-is-reasoning-model cudagraph-metrics data-parallel-external-lb
         data-parallel-hybrid-lb disable-cascade-attn disable-custom-all-reduce
-        disable-fastapi-docs disable-frontend-multiprocessing enable-log-requests
+        disable-fastapi-docs disable-frontend-multiprocessing disable-log-requests
         disable-log-stats disable-mm-preprocessor-cache disable-uvicorn-access-log
+        enable-log-requests
         enable-auto-tool-choice enable-force-include-usage enable-layerwise-nvtx-tracing
         enable-log-deltas enable-log-outputs enable-logging-iteration-details enable-mfu-metrics
         enable-offline-docs enable-per-request-metrics enable-prompt-tokens-details
@@ -166,7 +167,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     for count, names in _HARMLESS.items():
         flags = [f"--{name}" for name in names.split()]
         if count == 0:
-            flags += [opposite for name in flags for opposite in _opposites(name)]
+            flags += [f"--no-{name}" for name in names.split() if not name.startswith("no-")]
         if count is None:
             flags += _HARMLESS_VALUES
         group.add_argument(
