@@ -79,11 +79,17 @@ def vllm(session):
 @nox.session
 def benchmarks(session):
     """Every speed and memory ratio."""
+    if not session.posargs or "snapshot" in session.posargs:
+        session.notify("benchmark_snapshot")
     _install_vllm(session)
-    _install(session, *TORCH_NPU)
-    # torch_npu cannot load without CANN; the one benchmark that uses it brings the stand-in.
-    variables = VLLM_OFFLINE | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
-    session.run("python", "-m", "benchmarks", *session.posargs, env=variables)
+    session.run("python", "-m", "benchmarks", *session.posargs, env=VLLM_OFFLINE)
+
+
+@nox.session
+def benchmark_snapshot(session):
+    """The ratio that needs torch_npu, beside which transformers and vLLM cannot be imported."""
+    _install(session, TORCH, *TORCH_NPU, "-e", ".")
+    session.run("python", "-m", "benchmarks", "snapshot")
 
 
 _VENDOR_TESTS = ("tests/backends", "tests/hardware")

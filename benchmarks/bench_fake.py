@@ -13,7 +13,7 @@ from kvbudget_fake._ledger import Account, Ledger
 from tests.fake import traces
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
-ROUNDS = 7
+ROUNDS = 15
 ROOM = 1 << 48
 
 
@@ -42,19 +42,21 @@ def _play(trace, allocate, release, empty_cache):
 def _against_prototype():
     prototype = runpy.run_path(str(SHARED / "prototypes/fake-device/alloc.py"))["Alloc"]
     recorded = [traces.load(path) for path in sorted(SHARED.glob("data/traces/*.jsonl.gz"))]
-    cases = [(trace, traces.rules_of(trace)) for trace in recorded]
 
-    def ours():
-        for trace, rules in cases:
+    def both_times(trace):
+        rules = traces.rules_of(trace)
+
+        def ours():
             allocator = CachingAllocator(Account(Ledger(ROOM), descending_addresses=True), rules)
             _play(trace, allocator.allocate, allocator.release, allocator.empty_cache)
 
-    def theirs():
-        for trace, rules in cases:
+        def theirs():
             allocator = prototype(pad=rules.padding, exp=rules.expandable)
             _play(trace, allocator.malloc, allocator.free, allocator.empty_cache)
 
-    our_seconds, their_seconds = _least_seconds(ours, theirs)
+        return _least_seconds(ours, theirs)
+
+    our_seconds, their_seconds = map(sum, zip(*map(both_times, recorded), strict=True))
     return our_seconds / their_seconds
 
 

@@ -1,13 +1,14 @@
 """What the plugin adds to pytest's start-up when no test uses it."""
 
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-ROUNDS = 15
+ROUNDS = 31
 
 
 def _seconds(folder: str, *options: str) -> float:
@@ -24,5 +25,5 @@ def measure() -> list[tuple[str, float, str]]:
         Path(folder, "test_one.py").write_text("def test_one():\n    assert 1 + 1 == 2\n")
         _seconds(folder, "-p", "kvbudget", "--fake-device=1GiB")  # Fails unless the plugin loads.
         rounds = [(_seconds(folder, "-p", "kvbudget"), _seconds(folder)) for _ in range(ROUNDS)]
-    loaded, absent = map(min, zip(*rounds, strict=True))
-    return [("pytest start-up with the plugin unused / without it", loaded / absent, "<= 1.1")]
+    ratio = statistics.median(loaded / absent for loaded, absent in rounds)
+    return [("pytest start-up with the plugin unused / without it", ratio, "<= 1.1")]

@@ -33,11 +33,12 @@ def _fit(steps: int) -> None:
         assert main(command) == 0
 
 
-def _seconds(steps: int) -> float:
-    """This process's own time, which leaves out the command's."""
+def _seconds(steps: int, runs: int) -> float:
+    """This process's own time for a run, which leaves out the command's."""
     started = time.process_time()
-    _fit(steps)
-    return time.process_time() - started
+    for _ in range(runs):
+        _fit(steps)
+    return (time.process_time() - started) / runs
 
 
 def _peak_bytes(steps: int) -> int:
@@ -49,7 +50,8 @@ def _peak_bytes(steps: int) -> int:
 
 
 def measure() -> list[tuple[str, float, str]]:
-    rounds = [(_seconds(10 * STEPS), _seconds(STEPS)) for _ in range(ROUNDS)]
+    # Both sides run equally long, or only the short one could slip between bursts of other load.
+    rounds = [(_seconds(10 * STEPS, runs=1), _seconds(STEPS, runs=10)) for _ in range(ROUNDS)]
     long, short = map(min, zip(*rounds, strict=True))
     memory = _peak_bytes(10 * STEPS) / _peak_bytes(STEPS)
     return [

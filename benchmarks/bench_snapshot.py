@@ -3,6 +3,7 @@
 `python -m benchmarks.bench_snapshot DEVICE` prints both times for any torch device.
 """
 
+import importlib.util
 import json
 import subprocess
 import sys
@@ -13,6 +14,9 @@ import kvbudget
 
 
 def measure() -> list[tuple[str, float, str]]:
+    if not importlib.util.find_spec("torch_npu"):
+        print("snapshot needs torch_npu: nox -s benchmark_snapshot runs it.", file=sys.stderr)
+        return []
     standin = [sys.executable, "-m", "tests.standins", "ascend"]
     output = subprocess.check_output(
         [*standin, "-m", "benchmarks.bench_snapshot", "ascend:0"],

@@ -62,7 +62,8 @@ class CachingAllocator:
         if block is None:
             self.failures += 1
             return None
-        block = pool.trim(block, size)
+        if block.size > size:
+            block = pool.trim(block, size)
         block.used = True
         self.allocated = allocated = self.allocated + block.size
         if allocated > self.peak_allocated:
