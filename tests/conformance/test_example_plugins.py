@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -56,4 +57,5 @@ def test_plugins_are_listed_with_their_distributions(python):
     backends = {backend["name"]: backend for backend in report["backends"]}
     assert backends["host"]["distribution"] == "kvbudget-host"
     assert backends["host"]["devices"][0]["name"] == "Host memory"
-    assert backends["xpu"]["devices"] or "torch.xpu finds no device" in backends["xpu"]["reason"]
+    reason = "torch.xpu finds no device" if find_spec("torch") else "torch is not installed"
+    assert backends["xpu"]["devices"] or reason in backends["xpu"]["reason"]
