@@ -11,9 +11,9 @@ from tests.hardware import replay
 from tests.hardware.record import READINGS, read_card
 
 
-@pytest.fixture(params=sorted(READINGS.glob("*.json")), ids=lambda path: path.stem)
+@pytest.fixture(params=sorted(path.name for path in READINGS.glob("*.json")))
 def path(request):
-    return request.param
+    return READINGS / request.param
 
 
 @pytest.fixture
