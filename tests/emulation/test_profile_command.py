@@ -2,6 +2,8 @@
 
 import gc
 import json
+import os
+import subprocess
 import sys
 
 import pytest
@@ -98,7 +100,9 @@ def test_activations_follow_the_batch_whether_or_not_requests_divide_it(cli, mod
         batch = "--max-num-batched-tokens", tokens, "--max-num-seqs", requests
         return sizes(cli("profile", model(), *L4, *batch, "--json"))["activations"]
 
-    assert activations(8192, 100) == pytest.approx(activations(8192, 1), rel=0.02)
+    for requests in 3, 100:
+        assert activations(8192, requests) == pytest.approx(activations(8192, 1), rel=0.02)
+    assert activations(4097, 1) == pytest.approx(activations(4096, 1), rel=0.02)
     assert activations(8192, 1) == pytest.approx(2 * activations(4096, 1), rel=0.05)
 
 
@@ -157,6 +161,14 @@ def test_a_model_that_only_transformers_knows_gets_a_budget_without_blocks(cli, 
     assert sizes(result)["kv_cache"] > 19 * GiB and "blocks are not counted" in result.err
 
 
+def test_a_limit_on_images_is_refused_only_if_it_would_drop_the_tower(cli, shared):
+    folder = shared / "data" / "models" / "Qwen--Qwen3-VL-2B-Instruct"
+    flags = "--device", "fake:h100-80gb", "--limit-mm-per-prompt"
+    assert cli("profile", folder, *flags, '{"video": 0}').code == 0
+    refused = cli("profile", folder, *flags, '{"image": 0, "video": 0}')
+    assert refused.code == 2 and "leave out the vision tower" in refused.err
+
+
 def test_a_repositorys_own_code_and_kernels_are_left_alone(cli, model):
     own = {"auto_map": {"AutoModelForCausalLM": "own.Model"}, "attn_implementation": "some/kernel"}
     (model() / "own.py").write_text("raise SystemExit('it ran')")
@@ -171,6 +183,7 @@ def test_a_repositorys_own_code_and_kernels_are_left_alone(cli, model):
         ({}, ["-tp", "2"], "--tensor-parallel-size cannot be profiled"),
         ({}, ["--gpu-memory-utilization", "90"], "--gpu-memory-utilization"),
         ({}, ["--save", "missing/saved.json"], "folder that exists"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, [], "not a causal language model"),
         ({}, ["extra"], "name one model"),
         ({}, ["--device", "fake:nonesuch"], "unknown card"),
         ({"quantization_config": {"quant_method": "fp8"}}, [], "quantized"),
@@ -199,6 +212,35 @@ def load(device):
 
 def broken():
     return {}["key"]
+
+def branches():
+    assert torch.randn(16 * MiB, device="cuda").sum() > 0
+
+async def served():
+    spike()
+
+class Runner:
+    def __init__(self, size=128 * MiB, *, device="cpu"):
+        self.weights = torch.empty(size, device=device)
+
+    def __call__(self):
+        return self.weights * 2
+
+def reloads():
+    global table
+    del table
+    table = torch.empty(16 * MiB, device="cuda")
+    __import__("own_workloads")
+
+def noisy():
+    import argparse, ctypes, os
+    argparse.ArgumentParser().parse_args()
+    os.system("echo child")
+    ctypes.CDLL(None).puts(b"library")
+    os.chdir("..")
+
+def too_large():
+    torch.empty(1 << 40, device="cuda")
 """
 
 
@@ -223,10 +265,54 @@ def test_a_function_that_returns_a_function_is_a_loader(cli, workloads):
     assert {name: memory[name] for name in expected} == expected
 
 
+def test_a_callable_object_is_a_batch_and_the_device_is_passed_by_name(cli, workloads):
+    memory = sizes(cli("profile", "own_workloads:Runner", *L4, "--json"))
+    assert (memory["weights"], memory["activations"]) == (576 * MiB, 512 * MiB)
+
+
+def test_a_files_tensors_are_held_once(cli, workloads):
+    memory = sizes(cli("profile", "own_workloads.py:reloads", *L4, "--json"))
+    assert (memory["weights"], memory["activations"]) == (64 * MiB, 0)
+
+
+@pytest.mark.parametrize(
+    ("place", "remark"), [("'cpu'", "took no memory on cuda:0"), ("device", "loaded no weights")]
+)
+def test_a_function_that_measures_too_little_is_remarked_on(
+    cli, workloads, tmp_path, place, remark
+):
+    code = f"import torch\ndef load(device): return torch.nn.Linear(8, 8, device={place})"
+    (tmp_path / "own_workloads.py").write_text(code)
+    result = cli("profile", "own_workloads.py:load", *L4)
+    assert result.code == 0 and remark in result.err
+
+
+def test_a_script_disturbs_neither_the_json_nor_the_saved_file(workloads, tmp_path):
+    command = [sys.executable, "-m", "kvbudget", "profile", "own_workloads.py:noisy", *L4]
+    result = subprocess.run(
+        [*command, "--json", "--save", "saved.json"], capture_output=True, text=True, check=True
+    )
+    assert json.loads(result.stdout)["fits"] and (tmp_path / "saved.json").exists()
+    assert "child" in result.stderr and "library" in result.stderr
+
+
+def test_a_run_that_saves_nothing_says_so(cli, workloads):
+    result = cli("profile", "own_workloads:too_large", *L4, "--save", "saved.json")
+    assert result.code == 1 and "saved.json was not written" in result.err
+
+
+def test_a_file_that_cannot_be_replaced_is_refused_before_the_run(cli, workloads, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda *_: False)  # Permissions do not stop root.
+    result = cli("profile", "own_workloads:spike", *L4, "--save", "own_workloads.py")
+    assert result.code == 2 and "running" not in result.err
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
         (["own_workloads:broken"], "own_workloads.py:16 (KeyError: 'key')"),
+        (["own_workloads:branches"], "own_workloads.py:19: a branch on a tensor"),
+        (["own_workloads:served"], "so it did not run"),
         (["own_workloads:absent"], "no function named absent"),
         (["absent:run"], "No module named 'absent'"),
         (["own_workloads:spike", "--max-num-seqs", "4"], "no effect on your own function"),

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from kvbudget._errors import DeviceOutOfMemoryError, InputError, KVBudgetError
+from kvbudget._errors import DeviceOutOfMemoryError, InputError, KVBudgetError, UnsupportedError
 
 
 @contextmanager
@@ -12,6 +12,8 @@ def reported(subject: Callable[[BaseException], str]) -> Iterator[None]:
     """``subject`` says what failed. Running out of memory is an answer, and the rest bad input."""
     try:
         yield
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{subject(error)}: {error}") from error
     except KVBudgetError:
         raise
     except (Exception, SystemExit) as error:  # Model code fails with errors of every type.

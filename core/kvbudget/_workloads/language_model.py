@@ -1,6 +1,8 @@
 """A transformers model on a torch device, and a batch like an engine's profile run."""
 
 import importlib.util
+import math
+import re
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -11,6 +13,7 @@ from kvbudget.planning._models.config import MOST_LAYERS
 
 OnProgress = Callable[[int], None]
 OWN_WORKLOAD = "profile it with your own loader, as MODULE:FUNCTION"
+_OTHER_HEAD = re.compile(r"\b\w+(Classification|QuestionAnswering|RewardModel)\b")
 
 
 class LanguageModel:
@@ -41,7 +44,9 @@ class LanguageModel:
         elif type(self._config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             self._family = transformers.AutoModelForCausalLM
         else:
-            raise UnsupportedError(f"{model_type} models do not generate text; {OWN_WORKLOAD}")
+            raise UnsupportedError(f"{model_type} is not a causal language model; {OWN_WORKLOAD}")
+        if other := _OTHER_HEAD.search(str(self._config.architectures)):
+            raise UnsupportedError(f"{other[0]} is not a causal language model; {OWN_WORKLOAD}")
         if dtype == "auto":
             dtype = "float16" if self._config.dtype == torch.float16 else "bfloat16"
         self.dtype = dtype
@@ -78,8 +83,7 @@ class LanguageModel:
 
         model = self._model
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        width = min(tokens // requests, positions or tokens)
-        shape = -(-tokens // width), width
+        shape = _batch_shape(tokens, requests, positions or tokens)
 
         def last_of_each_request(_head: object, inputs: tuple[Any, ...]) -> Any:
             return inputs[0][:requests, -1:].contiguous()
@@ -94,6 +98,13 @@ class LanguageModel:
             batch = torch.randint(vocabulary, shape, device=model.device)
             logits = model(input_ids=batch, use_cache=False).logits
             logits[:, -1].to(torch.float32, copy=True).argmax(-1)
+
+
+def _batch_shape(tokens: int, requests: int, longest: int) -> tuple[int, int]:
+    """Rows of equal length, at least one for each request, that hold few tokens to spare."""
+    rows = max(requests, -(-tokens // longest))
+    width = tokens // rows
+    return min((rows, -(-tokens // rows)), (-(-tokens // width), width), key=math.prod)
 
 
 def _vetted(fields: Mapping[str, Any]) -> dict[str, Any]:

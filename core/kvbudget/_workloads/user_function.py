@@ -2,15 +2,16 @@
 
 import functools
 import importlib
+import importlib.util
 import inspect
 import re
-import runpy
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, cast
 
 from kvbudget._errors import InputError
 from kvbudget._measuring.profiling import profile
@@ -31,44 +32,67 @@ def profile_function(target: str, device: Device, torch_device: str | None) -> P
     the torch device.
     """
     baseline = snapshot(device)
-    returned: list[object] = []
-    source = Path(target.rpartition(":")[0])
-    folder = source.resolve().parent if source.suffix == ".py" else Path.cwd()
-    with _importing_from(folder), reported(functools.partial(_failure, target)):
-        function, _module_globals = _find(target)  # Tensors among the globals must stay alive.
-        arguments = [torch_device] if _takes_the_device(function) else []
-        measured = profile(device, lambda: returned.append(function(*arguments)), baseline=baseline)
-        batch = returned[0]
-        if inspect.isroutine(batch) or isinstance(batch, functools.partial):
-            return profile(device, batch, baseline=baseline)
+    source, _, path = target.rpartition(":")
+    returned: object = None
+
+    def call(function: Callable[[], object]) -> object:
+        nonlocal returned
+        returned = function()
+        return returned
+
+    with _as_script(source), reported(functools.partial(_failure, target)):
+        function = _given_the_device(_find(source, path), torch_device)
+        measured = profile(device, functools.partial(call, function), baseline=baseline)
+        # A torch module is callable too, but needs inputs.
+        if callable(returned) and not hasattr(returned, "forward"):
+            return profile(device, returned, baseline=baseline)
     return measured
 
 
-def _takes_the_device(function: Callable[..., object]) -> bool:
-    first = next(iter(inspect.signature(function).parameters.values()), None)
-    return first is not None and (first.default is first.empty or first.name == "device")
+def _given_the_device(function: Callable[..., object], name: str | None) -> Callable[[], object]:
+    parameters = inspect.signature(function).parameters
+    if (named := parameters.get("device")) and named.kind is not named.POSITIONAL_ONLY:
+        return functools.partial(function, device=name)
+    first = next(iter(parameters.values()), None)
+    if first and first.default is first.empty and first.kind is not first.VAR_KEYWORD:
+        return functools.partial(function, name)
+    return function
 
 
-def _find(target: str) -> tuple[Any, dict[str, Any]]:
-    source, _, path = target.rpartition(":")
-    name, *attributes = path.split(".")
-    is_file = source.endswith(".py")
-    members = runpy.run_path(source) if is_file else vars(importlib.import_module(source))
-    function = members.get(name)
-    for attribute in attributes:
-        function = getattr(function, attribute, None)
-    if not callable(function):
+def _find(source: str, path: str) -> Callable[..., object]:
+    found: Any = _import_file(source) if source.endswith(".py") else importlib.import_module(source)
+    for attribute in path.split("."):
+        found = getattr(found, attribute, None)
+    if not callable(found):
         raise InputError(f"{source} has no function named {path}")
-    return function, members
+    return cast("Callable[..., object]", found)
+
+
+def _import_file(source: str) -> ModuleType:
+    """Import it under its own name, so that a neighbour which imports it loads no second copy."""
+    file = Path(source).expanduser()
+    name = file.stem
+    while name in sys.modules:
+        name += "_"
+    spec: Any = importlib.util.spec_from_file_location(name, file)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 @contextmanager
-def _importing_from(folder: Path) -> Iterator[None]:
-    sys.path.insert(0, str(folder))
+def _as_script(source: str) -> Iterator[None]:
+    """Give the code the import path and the arguments that `python` would."""
+    is_file = source.endswith(".py")
+    folder = str(Path(source).expanduser().resolve().parent if is_file else Path.cwd())
+    arguments, sys.argv = sys.argv, [source]
+    sys.path.insert(0, folder)
     try:
         yield
     finally:
-        sys.path.remove(str(folder))
+        sys.argv = arguments
+        with suppress(ValueError):
+            sys.path.remove(folder)
 
 
 def _failure(target: str, error: BaseException) -> str:

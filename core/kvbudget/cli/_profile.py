@@ -1,11 +1,12 @@
 """`kvbudget profile`."""
 
 import argparse
+import ctypes
 import os
 import sys
 import warnings
-from collections.abc import Mapping
-from contextlib import nullcontext, redirect_stdout
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -62,11 +63,10 @@ def run(args: argparse.Namespace) -> int:
     target = _target(args.words)
     _check_settings(target, args.settings)
     if args.save is not None:
-        _check_destination(args.save)
+        args.save = _destination(args.save)
     if args.ignored:
         warn(f"ignored, as they do not affect memory: {' '.join(dict.fromkeys(args.ignored))}")
-    # Vendor libraries and users' functions print as they go.
-    with redirect_stdout(sys.stderr), warnings.catch_warnings():
+    with _printing_to_stderr(), warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: warn(str(message).removeprefix("kvbudget: "))
         report = _measure(target, args)
     if args.json:
@@ -74,6 +74,21 @@ def run(args: argparse.Namespace) -> int:
     else:
         show_report(target, report)
     return 0 if report.fits else 1
+
+
+@contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """Vendor libraries and users' functions print as they go, from C and child processes too."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        if os.name == "posix":
+            ctypes.CDLL(None).fflush(None)
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def _measure(target: str, args: argparse.Namespace) -> Report:
@@ -91,12 +106,15 @@ def _measure(target: str, args: argparse.Namespace) -> Report:
         emulated=emulated,
         settings={**(model.settings if model else {}), "gpu_memory_utilization": utilization},
     )
+    measured = None
     try:
         measured = model.profile() if model else _profile_function(target, device)
         if args.save is not None:
             measured.save(args.save)
         budget = kv_budget(measured, utilization)
     except InsufficientMemoryError as error:
+        if measured is None and args.save is not None:
+            warn(f"{args.save} was not written, as the run did not finish")
         return attrs.evolve(report, problem=str(error))
     if emulated:
         warn("a fake has no GPU libraries, whose own memory a real device would add to non-torch")
@@ -110,7 +128,15 @@ def _measure(target: str, args: argparse.Namespace) -> Report:
 def _profile_function(target: str, device: Any) -> Profile:
     has_torch = supports(device, Capability.TORCH) and find_spec("torch")
     with use_device(device), device.torch_device() if has_torch else nullcontext() as name:
-        return profile_function(target, device, name)
+        measured = profile_function(target, device, name)
+    if not (measured.consumed_bytes or measured.peak_increase_bytes):
+        warn(f"{target} took no memory on {name or 'the device'}; check that it runs there")
+    elif not measured.weights_bytes:
+        warn(
+            f"{target} loaded no weights before its batch; if it loads a model, "
+            "have it return a function that runs the batch"
+        )
+    return measured
 
 
 def _target(words: list[str]) -> str:
@@ -133,12 +159,15 @@ def _check_settings(target: str, given: Mapping[str, Any]) -> None:
             )
 
 
-def _check_destination(name: str) -> None:
+def _destination(name: str) -> Path:
     """Loading can take minutes, so a path that cannot be written is refused before it."""
-    path = Path(name)
-    if path.is_dir() or not (path.exists() or _is_writable(path.parent)):
-        raise InputError(f"cannot write {name!r}; give --save a file in a folder that exists")
-
-
-def _is_writable(folder: Path) -> bool:
-    return folder.is_dir() and os.access(folder, os.W_OK)
+    path = Path(os.path.realpath(name))  # The workload may change directory.
+    with suppress(OSError):
+        # A file is replaced through its folder, and only a pipe or a device is written in place.
+        in_place = path.exists() and not path.is_file()
+        replaceable = path.parent.is_dir() and os.access(path.parent, os.W_OK)
+        if not path.is_dir() and (in_place or replaceable):
+            return path
+    raise InputError(
+        f"cannot write {name!r}; give --save a file in a folder that exists and is writable"
+    )

@@ -48,10 +48,21 @@ class ModelRun:
             self._planned = self._plan()
         except UnsupportedError as error:
             self._unplanned = f"blocks are not counted, as {error}"
+        if self._leaves_out_a_tower():
+            raise UnsupportedError(
+                "this --limit-mm-per-prompt cannot be profiled: an engine would leave out the "
+                "vision tower, but the whole model is loaded; drop it, or use `kvbudget plan`"
+            )
         batch = self._batch(default_batch)
         self._model = LanguageModel(files.config, batch["dtype"])
         self._fingerprint = config_fingerprint(files.config)
         self.settings = {**batch, "dtype": self._model.dtype, "load_format": load_format}
+
+    def _leaves_out_a_tower(self) -> bool:
+        if not (self._planned and self._chosen.limit_mm_per_prompt):
+            return False
+        whole = self._plan(limit_mm_per_prompt=None, skip_mm_profiling=True)
+        return self._planned.stages[0].parameter_bytes < whole.stages[0].parameter_bytes
 
     def _batch(self, defaults: tuple[int, int]) -> dict[str, Any]:
         if self._planned:
