@@ -126,6 +126,7 @@ def test_plan_reads_a_saved_profile_only_for_the_same_model_and_batch(cli, model
     planned = cli("plan", model(), *L4, "--profile", file, "--json")
     for name in "weights", "activations", "non_torch":
         assert sizes(planned)[name] == sizes(measured)[name]
+    assert "from a fake device" in planned.err and "tower" not in planned.err
     for other in [
         [model("other", num_hidden_layers=3)],
         [model("fewer heads", num_key_value_heads=4)],
@@ -167,6 +168,19 @@ def test_a_limit_on_images_is_refused_only_if_it_would_drop_the_tower(cli, share
     assert cli("profile", folder, *flags, '{"video": 0}').code == 0
     refused = cli("profile", folder, *flags, '{"image": 0, "video": 0}')
     assert refused.code == 2 and "leave out the vision tower" in refused.err
+
+
+def test_plan_knows_that_a_profile_holds_a_tower_and_did_not_run_it(cli, shared, tmp_path):
+    flags = shared / "data" / "models" / "Qwen--Qwen3-VL-2B-Instruct", "--device", "fake:h100-80gb"
+    file = tmp_path / "saved.json"
+    cli("profile", *flags, "--save", file)
+    assert "vision tower's activations" in cli("plan", *flags, "--profile", file).err
+    refused = cli("plan", *flags, "--profile", file, "--language-model-only")
+    assert refused.code == 2 and "include a vision tower" in refused.err
+
+
+def test_a_mistyped_flag_gets_this_commands_own(cli, model):
+    assert "did you mean --save?" in cli("profile", model(), *L4, "--sav", "file").err
 
 
 def test_a_repositorys_own_code_and_kernels_are_left_alone(cli, model):

@@ -168,6 +168,15 @@ def test_a_profile_of_something_else_is_refused(cli, saved):
     assert "another model" in cli("plan", QWEN3_32B, *flags, "--max-num-seqs", 8).err
 
 
+def test_a_profile_from_another_card_earns_a_warning(saved):
+    measured = kvbudget.Profile.load(saved)
+    measured = attrs.evolve(measured, labels={**measured.labels, "device": "H200"})
+    same, other = (
+        plan(QWEN3_8B, card, profile=measured, max_num_seqs=8) for card in ("h200", "b200")
+    )
+    assert same.warnings == () and "another card, H200" in other.warnings[0]
+
+
 def test_several_devices_are_compared(cli):
     flags = ("plan", QWEN3_8B, "--device", "l4,fake:80GiB,context=1GiB", "--device", "h200")
     plans = cli(*flags, "--json").json["plans"]

@@ -183,7 +183,7 @@ def parse_serve_flags(parser: argparse.ArgumentParser, words: Sequence[str]) -> 
     for word in leftovers:
         name, equals, _ = word.partition("=")
         if word.startswith("-"):
-            raise _refusal(name)
+            raise _refusal(name, re.findall(r"--[\w-]+", parser.format_help()))
         if equals and re.fullmatch(r"[A-Z][A-Z\d_]+", name):
             raise InputError(f"{name} is an environment variable; set it before `kvbudget`")
     args.settings = {field.name: getattr(args, field.name) for field in attrs.fields(Settings)}
@@ -228,7 +228,7 @@ def _nested(keys: list[str], text: str) -> str:
     return json.dumps(value)
 
 
-def _refusal(name: str) -> Exception:
+def _refusal(name: str, own_flags: Sequence[str] = ()) -> Exception:
     if name == "--config":
         return UnsupportedError("--config files are not read; pass their settings as flags")
     if name.startswith("--rope-"):
@@ -236,11 +236,10 @@ def _refusal(name: str) -> Exception:
     for fragment, feature in _UNMODELLED.items():
         if fragment in name:
             return UnsupportedError(
-                f"{name} is for {feature}, whose memory is not modelled; plan without it"
+                f"{name} is for {feature}, whose memory is not modelled; leave it out"
             )
     from difflib import get_close_matches
 
-    known = [*_SETTING_FLAGS, "--device", "--engine", "--offline", "--compile-cache", "--profile"]
-    close = get_close_matches(name, known, n=1, cutoff=0.8)
-    fix = f"did you mean {close[0]}?" if close else "plan without it"
+    close = get_close_matches(name, [*_SETTING_FLAGS, *own_flags], n=1, cutoff=0.8)
+    fix = f"did you mean {close[0]}?" if close else "leave it out"
     return UnsupportedError(f"the effect of {name} on memory is not modelled; {fix}")

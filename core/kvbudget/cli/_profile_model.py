@@ -14,6 +14,7 @@ from kvbudget._profile import Profile
 from kvbudget._workloads.language_model import OWN_WORKLOAD, LanguageModel, OnProgress
 from kvbudget.cli._output import console, warn
 from kvbudget.planning import Cache, Plan, config_fingerprint, plan
+from kvbudget.planning._cards import read_card
 from kvbudget.planning._files import read_files
 from kvbudget.planning._settings import read_settings
 from kvbudget.protocols import Capability
@@ -55,7 +56,13 @@ class ModelRun:
             )
         batch = self._batch(default_batch)
         self._model = LanguageModel(files.config, batch["dtype"])
-        self._fingerprint = config_fingerprint(files.config)
+        self._labels = {
+            "model": config_fingerprint(files.config),
+            "quantization": "None",
+            "device": read_card(device).info.name,
+            "emulated": str(emulated),
+            "idle_tower": str(bool(files.config.get("vision_config"))),
+        }
         self.settings = {**batch, "dtype": self._model.dtype, "load_format": load_format}
 
     def _leaves_out_a_tower(self) -> bool:
@@ -78,7 +85,7 @@ class ModelRun:
     def profile(self) -> Profile:
         settings, model = self.settings, self._model
         tokens, requests = settings["max_num_batched_tokens"], settings["max_num_seqs"]
-        labels = {"model": self._fingerprint, "quantization": "None", **settings}
+        labels = self._labels | settings
         with self._device.torch_device() as torch_device:
             baseline = snapshot(self._device)
             self._load(torch_device)

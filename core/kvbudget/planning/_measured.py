@@ -36,6 +36,11 @@ def measured_startup(deployment: Deployment, saved: Profile) -> Startup:
             f"the profile was measured with other settings; plan with {' '.join(differing)}, "
             "or profile again"
         )
+    if labels.get("idle_tower") == "True" and not deployment.model.tower:
+        raise InputError(
+            "the profile's weights include a vision tower that this plan leaves out; "
+            "plan with the tower, or without --profile"
+        )
     if not saved.weights_bytes or saved.transient_bytes is None:
         raise InputError(
             "the profile shows no weights or no peak; measure on a device with allocator "

@@ -1,6 +1,6 @@
 """What a plan assumed, and what its reader should beware of."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from kvbudget._units import MiB, format_size
 from kvbudget.planning._models.parts import LatentAttention
@@ -111,8 +111,8 @@ def warnings(outcome: Outcome) -> Iterator[str]:
         yield f"These are {engine.name}'s rules for {engine.platform}, not this card's."
     if card.info.unified_memory:
         yield "This card shares the host's memory, so the estimates may be out by several GiB."
-    if outcome.tightest.startup.measured and "model" not in outcome.tightest.startup.profile.labels:
-        yield "The profile has no labels, so it was not checked against this model and batch."
+    if outcome.tightest.startup.measured:
+        yield from _doubts_of_profile(outcome.tightest.startup.profile.labels, card.info.name)
     headroom = min((rank.memory.headroom for rank in outcome.ranks), key=lambda spare: spare.low)
     if plan.fits and headroom.bytes < 0:
         yield (
@@ -130,3 +130,17 @@ def warnings(outcome: Outcome) -> Iterator[str]:
             "At the low end of the estimates the cache would not hold one request; "
             "--max-model-len -1 lets the engine take the longest that does fit."
         )
+
+
+def _doubts_of_profile(labels: Mapping[str, str], card_name: str) -> Iterator[str]:
+    if "model" not in labels:
+        yield "The profile has no labels, so it was not checked against this model and batch."
+    if labels.get("emulated") == "True":
+        yield (
+            "The profile comes from a fake device, so it lacks the non-torch memory that a real "
+            "card's libraries take."
+        )
+    elif labels.get("device", card_name) != card_name:
+        yield f"The profile comes from another card, {labels['device']}, whose kernels may differ."
+    if labels.get("idle_tower") == "True":
+        yield "The profile ran text only, so it lacks the vision tower's activations."
