@@ -5,6 +5,7 @@ import enum
 import importlib
 import importlib.metadata
 import inspect
+import os
 import pkgutil
 import re
 import sys
@@ -105,7 +106,11 @@ def keys(value, path=""):
 
 
 def check(prefix, found):
-    pinned = {line for line in PINNED.read_text().splitlines() if line.startswith(prefix)}
+    lines = set(PINNED.read_text().splitlines())
+    pinned = {line for line in lines if line.startswith(prefix)}
+    if os.environ.get("UPDATE_SURFACE"):
+        PINNED.write_text("".join(f"{line}\n" for line in sorted(lines - pinned | set(found))))
+        pytest.skip(f"{PINNED.name} was rewritten; read its diff")
     assert sorted(pinned - set(found)) == [], "these were public, and are gone"
     added = "\n".join(sorted(set(found) - pinned))
     assert not added, f"make these private, or add them to {PINNED.name}:\n{added}"

@@ -29,6 +29,8 @@ from kvbudget._startup_lock import startup_lock
 from kvbudget._units import GiB, KiB, MiB, format_size, parse_size
 from kvbudget.protocols import Capability, DeviceMemoryBackend
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Agreement",
     "AllocatorStats",

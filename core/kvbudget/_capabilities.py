@@ -1,6 +1,6 @@
 """What a device can do, known without calling any of it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from kvbudget._errors import CapabilityError
 from kvbudget.protocols import Capability
@@ -17,7 +17,12 @@ _METHODS = {
     Capability.IDENTITY: ("identity",),
     Capability.DESCRIPTION: ("describe",),
     Capability.TORCH: ("torch_device",),
+    Capability.OBSERVATION: ("observe",),
+    Capability.RECORDING: ("rehearsal",),
+    Capability.SIMULATED: (),
 }
+# No method shows that a device is simulated, and many have an `observe` of their own.
+_DECLARED = (Capability.OBSERVATION, Capability.SIMULATED)
 
 
 def why_missing(device: object, capability: Capability) -> str | None:
@@ -27,6 +32,8 @@ def why_missing(device: object, capability: Capability) -> str | None:
     vouched = isinstance(declared, (dict, Mapping))
     if declared and vouched and capability in declared:
         return str(declared[capability])
+    if capability in _DECLARED and capability not in _declared(device):
+        return "it does not declare it"
     for method in _METHODS[capability]:
         # A mock invents every attribute, so one that is neither on the class nor on the instance
         # counts only for a wrapper that passes on a real device's missing_capabilities.
@@ -34,6 +41,12 @@ def why_missing(device: object, capability: Capability) -> str | None:
         if not (real and callable(getattr(device, method, None))):
             return f"it has no {method} method"
     return None
+
+
+def _declared(device: object) -> Collection[object]:
+    declare = getattr(device, "declared_capabilities", None)
+    declared = declare() if callable(declare) else None
+    return declared if isinstance(declared, (set, frozenset, list, tuple)) else ()
 
 
 def supports(device: object, capability: Capability) -> bool:

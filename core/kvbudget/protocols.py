@@ -17,12 +17,14 @@ __all__ = [
     "CacheEmptying",
     "CachedAllocation",
     "Capability",
+    "DeclaredCapabilities",
     "Description",
     "Device",
     "DeviceMemoryBackend",
     "GraphCapture",
     "Identity",
     "LimitedDevice",
+    "Observation",
     "ProcessAccounting",
     "RawAllocation",
     "ReservedMemory",
@@ -110,6 +112,15 @@ class TorchAccess(Protocol):
         """Enter a block in which torch code can use the device, under the name yielded."""
 
 
+class Observation(Protocol):
+    def observe(self, callback: Callable[[Any], object], /) -> AbstractContextManager[None]:
+        """Enter a block in which ``callback`` gets an event after each of this process's calls.
+
+        An event has ``nbytes`` and a ``kind``, which is ``"reading"`` or ``"close"`` for a call
+        that changed no memory of this process. The device must also declare the capability.
+        """
+
+
 class Capability(enum.StrEnum):
     """One optional protocol."""
 
@@ -124,6 +135,14 @@ class Capability(enum.StrEnum):
     IDENTITY = "identity"
     DESCRIPTION = "description"
     TORCH = "torch"
+    OBSERVATION = "observation"
+    RECORDING = "recording"
+    SIMULATED = "simulated"
+
+
+class DeclaredCapabilities(Protocol):
+    def declared_capabilities(self) -> Collection[Capability]:
+        """Name the capabilities that methods alone do not show: simulated and observation."""
 
 
 class LimitedDevice(Protocol):
@@ -135,8 +154,9 @@ class Backend(Protocol):
     """What an entry point in ``kvbudget.backends.v1`` names.
 
     Both methods raise ``BackendUnavailableError`` with the reason when the backend cannot run.
-    Two attributes are optional: ``detectable = False`` keeps it from being picked unasked, and
-    ``aliases`` lists other names that open it. An entry point may instead name a device class
+    Three members are optional: ``detectable = False`` keeps it from being picked unasked,
+    ``aliases`` lists other names that open it, and ``cards()`` gives its ``kvbudget.cards.Card``
+    records. An entry point may instead name something with ``cards()`` alone, or a device class
     that takes no arguments, which becomes a backend with one device.
     """
 

@@ -1,8 +1,10 @@
 """NVIDIA GPUs through ``torch.cuda``, and AMD GPUs as far as torch's ROCm build goes."""
 
+from pathlib import Path
+
 from kvbudget.torch_backend import TorchBackend
 from kvbudget_cuda._device import CudaDevice
 
 __all__ = ["backend"]
 
-backend = TorchBackend(CudaDevice, aliases=["rocm"])
+backend = TorchBackend(CudaDevice, aliases=["rocm"], cards=Path(__file__).with_name("cards.toml"))

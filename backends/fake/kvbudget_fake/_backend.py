@@ -5,11 +5,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from kvbudget import DeviceInfo, GiB, InputError, MiB, parse_size
-from kvbudget_fake._cards import cards_named, catalogue
+from kvbudget.cards import find_card, list_cards
 from kvbudget_fake._device import FakeDevice
 
 _INDEXES = tuple("01234567")
 _INDEXED_CARD_BYTES = 80 * GiB
+# Some cards go by a number, such as 4090 or 910B, and no card is that few bytes.
+_SIZE = re.compile(r"(?!\d{4}$|\d{3}[a-z])[-+.\d].*|[\d.]+ ?[kmgt]i?b?", re.IGNORECASE)
 
 
 def _switch(text: str) -> bool:
@@ -32,7 +34,7 @@ class FakeBackend:
     detectable = False
 
     def devices(self) -> Mapping[str, DeviceInfo]:
-        return {key: self.open(key).describe() for key in ("0", *catalogue())}
+        return {"0": self.open("0").describe()} | {card.key: card.info for card in list_cards()}
 
     def open(self, selector: str) -> FakeDevice:
         """Open ``CARD[,OPTION=VALUE...]``, where the card is an index, a name or a size."""
@@ -43,15 +45,14 @@ class FakeBackend:
 def _card(text: str) -> dict[str, Any]:
     if text in _INDEXES:
         return {"total_bytes": _INDEXED_CARD_BYTES, "info": DeviceInfo(name=f"card {text}")}
-    match cards_named(text):
-        case [key]:
-            return catalogue()[key]
-        case [_, *_] as keys:
-            raise InputError(f"{text!r} could be {' or '.join(keys)}; name one")
-    if not re.match(r"[-+.\d]", text):
-        raise InputError(
-            f"unknown card {text!r}; give a size such as 24GiB, or one of {', '.join(catalogue())}"
-        )
+    if not _SIZE.fullmatch(text):
+        card = find_card(text)
+        return {
+            "total_bytes": card.total_bytes,
+            "context_bytes": card.context_bytes or 0,
+            "allocator": card.allocator or "cuda",
+            "info": card.info,
+        }
     total = parse_size(text)
     if total < MiB:
         raise InputError(f"a card of {text!r} is under 1 MiB; add a unit, as in 24GiB")

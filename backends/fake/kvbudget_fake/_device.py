@@ -105,6 +105,9 @@ class FakeDevice:
     def missing_capabilities(self) -> dict[Capability, str]:
         return self.settings.missing_capabilities()
 
+    def declared_capabilities(self) -> frozenset[Capability]:
+        return frozenset({Capability.SIMULATED, Capability.OBSERVATION})
+
     def describe(self) -> DeviceInfo:
         with self._turns:
             self._faults.check("describe")

@@ -1,4 +1,4 @@
-"""Choosing a device: by name, by the caller's standing choice, or by detection."""
+"""Choosing a device: by name, by the caller's earlier choice, or by detection."""
 
 import functools
 import os
@@ -32,10 +32,11 @@ class BackendStatus:
 def list_backends() -> list[BackendStatus]:
     """Try every registered backend. A broken one is listed with its reason."""
     statuses = []
-    for name, points in plugins.entry_points(rescan=True).items():
-        status = BackendStatus(name=name, distribution=getattr(points[0].dist, "name", None))
+    plugins.BACKENDS.rescan()
+    for name in plugins.BACKENDS.names():
+        status = BackendStatus(name=name, distribution=plugins.BACKENDS.distribution(name))
         try:
-            backend = plugins.load(points)
+            backend = plugins.load_backend(name)
             with plugins.plugin_call():
                 devices = {f"{name}:{key}": info for key, info in backend.devices().items()}
                 if not all(isinstance(info, DeviceInfo) for info in devices.values()):
@@ -62,8 +63,8 @@ def open_device(spec: str | None = None) -> Any:
             return choice[name]
     if name is not None:
         return _open_named(name)
-    if standing := os.environ.get(DEVICE_VARIABLE, "").strip():
-        return _open_once(standing)
+    if chosen := os.environ.get(DEVICE_VARIABLE, "").strip():
+        return _open_once(chosen)
     return _open_named(_detected_backend())
 
 
@@ -86,7 +87,7 @@ def _open_named(spec: str) -> Device:
     try:
         backend = _backend_named(name.lower())
         if backend is None:
-            known = ", ".join(plugins.entry_points())
+            known = ", ".join(plugins.BACKENDS.names())
             raise InputError(
                 f"unknown device {spec!r}: write BACKEND:DEVICE with one of these backends: "
                 f"{known}; `kvbudget devices` lists their devices"
@@ -101,14 +102,14 @@ _open_once = functools.cache(_open_named)
 
 
 def _backend_named(name: str) -> Backend | None:
-    with suppress(KeyError, BackendUnavailableError):  # The cached scan may be stale.
-        return plugins.load(plugins.entry_points()[name])
-    registered = plugins.entry_points(rescan=True)
+    if name not in plugins.BACKENDS.names():
+        plugins.BACKENDS.rescan()  # It may have been installed since.
+    registered = plugins.BACKENDS.names()
     if name in registered:
-        return plugins.load(registered[name])
-    for points in registered.values():
+        return plugins.load_backend(name)
+    for other in registered:
         with suppress(KVBudgetError):
-            backend = plugins.load(points)
+            backend = plugins.load_backend(other)
             if name in getattr(backend, "aliases", ()):
                 return backend
     return None

@@ -1,37 +1,13 @@
-"""Loading backends from entry points."""
+"""Loading backends and engines from entry points."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, NoReturn, cast
 
 from kvbudget._capabilities import supports
 from kvbudget._errors import BackendUnavailableError, InputError, KVBudgetError
 from kvbudget._records import DeviceInfo
 from kvbudget.protocols import Backend, Capability, Device
-
-if TYPE_CHECKING:
-    from importlib.metadata import EntryPoint
-
-GROUP = "kvbudget.backends.v1"
-
-
-def entry_points(*, rescan: bool = False) -> "dict[str, list[EntryPoint]]":
-    """Group the registered entry points by name, importing none of them."""
-    import importlib.metadata
-
-    from stevedore import NamedExtensionManager
-
-    if rescan:
-        # stevedore's cache misses a change made within 128 s of the last, and drops the
-        # distributions' names.
-        fresh = list(importlib.metadata.entry_points(group=GROUP))
-        NamedExtensionManager.ENTRY_POINT_CACHE[GROUP] = fresh
-    found: dict[str, list[EntryPoint]] = {}
-    for point in NamedExtensionManager(GROUP, names=[]).list_entry_points():
-        same_name = found.setdefault(point.name.lower(), [])
-        if point.value not in (other.value for other in same_name):
-            same_name.append(point)
-    return dict(sorted(found.items()))
 
 
 @contextmanager
@@ -46,22 +22,73 @@ def plugin_call() -> Iterator[None]:
         raise BackendUnavailableError(f"the plugin failed with {reason}") from error
 
 
-def load(points: "list[EntryPoint]") -> Backend:
-    """Import the one backend registered under a name."""
-    if len(points) > 1:
-        owners = " and ".join(point.dist.name if point.dist else point.value for point in points)
-        raise BackendUnavailableError(f"the name is registered by {owners}; uninstall one")
-    # Loaded here because stevedore's managers hide a plugin's error, or let AssertionError escape.
-    with plugin_call():
-        plugin = points[0].load()
-        if isinstance(plugin, type):
+def _raise(_manager: object, _point: object, error: BaseException) -> NoReturn:
+    raise error
+
+
+class Group:
+    """The plugins of one entry-point group, by their names in lower case."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._scanned: dict[str, list[Any]] | None = None
+
+    def _points(self) -> dict[str, list[Any]]:
+        if self._scanned is None:
+            self.rescan()
+        return self._scanned or {}
+
+    def rescan(self) -> None:
+        # stevedore's own scan is cached on disk, where it misses a change made within 128 s of the
+        # last, and drops the distributions' names.
+        from importlib.metadata import entry_points
+
+        self._scanned = {}
+        for point in sorted(entry_points(group=self._name), key=lambda each: each.name.lower()):
+            same_name = self._scanned.setdefault(point.name.lower(), [])
+            if point.value not in (other.value for other in same_name):
+                same_name.append(point)
+
+    def names(self) -> list[str]:
+        return list(self._points())
+
+    def distribution(self, name: str) -> str | None:
+        return getattr(self._points()[name][0].dist, "name", None)
+
+    def load(self, name: str) -> Any:
+        """Import the one plugin of that name. Raises ``BackendUnavailableError`` if it fails."""
+        from stevedore import ExtensionManager
+
+        points = self._points()[name]
+        if len(points) > 1:
+            owners = " and ".join(each.dist.name if each.dist else each.value for each in points)
+            raise BackendUnavailableError(f"the name is registered by {owners}; uninstall one")
+
+        class OnePlugin(ExtensionManager[Any]):
+            def list_entry_points(self) -> list[Any]:
+                return points
+
+        with plugin_call():
+            return next(iter(OnePlugin(self._name, on_load_failure_callback=_raise))).plugin
+
+
+BACKENDS = Group("kvbudget.backends.v1")
+ENGINES = Group("kvbudget.engines.v1")
+
+
+def load_backend(name: str) -> Backend:
+    plugin = BACKENDS.load(name)
+    if isinstance(plugin, type):
+        with plugin_call():
             plugin = _SingleDevice(plugin) if hasattr(plugin, "mem_get_info") else plugin()
-    if not (hasattr(plugin, "devices") and hasattr(plugin, "open")):
-        raise BackendUnavailableError(
-            f"{points[0].value} is neither a backend, with devices() and open(), nor a device "
-            "class, with mem_get_info()"
-        )
-    return cast(Backend, plugin)
+    if hasattr(plugin, "devices") and hasattr(plugin, "open"):
+        return cast(Backend, plugin)
+    if hasattr(plugin, "cards"):
+        return _CardsOnly(plugin)
+    raise BackendUnavailableError(
+        f"{name} is neither a backend, with devices() and open() or with cards(), nor a device "
+        "class, with mem_get_info()"
+    )
 
 
 class _SingleDevice:
@@ -70,6 +97,7 @@ class _SingleDevice:
     def __init__(self, device_class: type[Any]) -> None:
         self._device_class = device_class
         self.detectable = getattr(device_class, "detectable", True)
+        self.cards = getattr(device_class, "cards", tuple)
 
     def devices(self) -> Mapping[str, DeviceInfo]:
         device = self._device_class()
@@ -82,3 +110,16 @@ class _SingleDevice:
         if selector not in ("", "0"):
             raise InputError(f"this backend has only device 0, not {selector!r}")
         return cast(Device, self._device_class())
+
+
+class _CardsOnly:
+    """The backend of a plugin that describes cards and drives none."""
+
+    def __init__(self, plugin: Any) -> None:
+        self.cards = plugin.cards
+
+    def devices(self) -> NoReturn:
+        raise BackendUnavailableError("it only describes cards, which open as fake:CARD")
+
+    def open(self, selector: str) -> NoReturn:
+        self.devices()

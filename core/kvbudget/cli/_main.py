@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from kvbudget import __version__
 from kvbudget._errors import InputError, InsufficientMemoryError, KVBudgetError
 from kvbudget.cli._output import printable
 
@@ -26,21 +27,13 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message} (see `{self.prog} --help`)")
 
 
-class _ShowVersion(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
-        from importlib.metadata import version
-
-        print(f"kvbudget {version('kvbudget')}")
-        parser.exit()
-
-
 def _run(arguments: Sequence[str]) -> int:
     parser = _Parser(
         prog="kvbudget",
         description="How much memory is left for an LLM's KV cache, and what fits in it?",
         epilog="Exit status: 0 for yes, 1 for a sound no, 2 for bad or unsupported input.",
     )
-    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version")
+    parser.add_argument("--version", action="version", version=f"kvbudget {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary, add_help=False)

@@ -96,7 +96,7 @@ def _measure(target: str, args: argparse.Namespace) -> Report:
     card = read_card(device)
     engine = choose_engine(None, card.info.platform)
     utilization = read_settings(given).gpu_memory_utilization or engine.utilization
-    emulated = type(device).__module__.startswith("kvbudget_fake.")
+    emulated = supports(device, Capability.SIMULATED)
     model = None
     if not names_a_function(target):
         batch = engine.batch_defaults(card, offline=False)

@@ -8,12 +8,13 @@ from typing import Any
 
 import attrs
 
+from kvbudget._capabilities import supports
 from kvbudget._units import format_size
 from kvbudget.fitting._output import Outcome
 from kvbudget.fitting._rehearsal import Recording, Rehearsal
 from kvbudget.fitting._runs import Command, Run, run_command
 from kvbudget.fitting._usage import Sampler, Timeline, Usage
-from kvbudget.protocols import Device
+from kvbudget.protocols import Capability, Device
 
 Value = int | Decimal
 """What is searched for: bytes as an int, or a number in the command's own units as a Decimal."""
@@ -71,7 +72,7 @@ class Trials:
         self.findings = Findings()
         self.device: Device | None = device
         self.rehearsal: Rehearsal | None = (
-            device.rehearsal() if hasattr(device, "rehearsal") else None
+            device.rehearsal() if supports(device, Capability.RECORDING) else None
         )
         self.recording: Recording | None = None
         self.progress = progress

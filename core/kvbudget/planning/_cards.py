@@ -9,7 +9,7 @@ from kvbudget._capabilities import supports
 from kvbudget._errors import BackendUnavailableError, InputError
 from kvbudget._records import DeviceInfo
 from kvbudget._registry.devices import open_device
-from kvbudget._registry.plugins import entry_points
+from kvbudget._registry.plugins import BACKENDS
 from kvbudget.planning._records import Basis
 from kvbudget.protocols import Capability, Device
 
@@ -47,7 +47,7 @@ def read_card(device: str | Device | None) -> Card:
     if not isinstance(device, str):
         return _card(device, "measured")
     name = device.strip()
-    if ":" in name or name.lower() in (*entry_points(), "npu"):
+    if ":" in name or name.lower() in (*BACKENDS.names(), "npu"):
         return _card(open_device(name), "given" if name.startswith("fake") else "measured")
     if re.fullmatch(r"\d{1,2}", name):
         raise InputError(f"device {name!r} is ambiguous; write cuda:{name}, or a size: {name}GiB")

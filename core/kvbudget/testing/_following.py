@@ -6,6 +6,9 @@ from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 from typing import Any
 
+from kvbudget._capabilities import supports
+from kvbudget.protocols import Capability
+
 Line = tuple[str, int]
 """A file name and a line number."""
 
@@ -13,7 +16,7 @@ _MACHINERY = sys.stdlib_module_names | {"torch", "torch_npu", "_pytest", "pluggy
 
 
 def reports_events(device: object) -> bool:
-    return hasattr(type(device), "observe")
+    return supports(device, Capability.OBSERVATION)
 
 
 def follow(device: Any, changed: Callable[[Line], None]) -> AbstractContextManager[None]:

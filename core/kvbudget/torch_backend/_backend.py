@@ -1,10 +1,12 @@
 """Listing and opening the devices of one torch module."""
 
+import os
 import re
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from kvbudget._cards import Card, read_cards
 from kvbudget._errors import BackendUnavailableError, InputError
 from kvbudget._records import DeviceInfo
 from kvbudget.torch_backend._child import call_in_child
@@ -12,11 +14,24 @@ from kvbudget.torch_backend._device import TorchDevice, first_line
 
 
 class TorchBackend:
-    """The object that an entry point names. ``device_class`` must be importable by its name."""
+    """The object that an entry point names. ``device_class`` must be importable by its name.
 
-    def __init__(self, device_class: type[TorchDevice], *, aliases: Iterable[str] = ()) -> None:
+    ``cards`` is the path of a file for ``kvbudget.cards.read_cards``.
+    """
+
+    def __init__(
+        self,
+        device_class: type[TorchDevice],
+        *,
+        aliases: Iterable[str] = (),
+        cards: str | os.PathLike[str] | None = None,
+    ) -> None:
         self._device_class = device_class
+        self._cards_file = cards
         self.aliases = tuple(aliases)
+
+    def cards(self) -> list[Card]:
+        return [] if self._cards_file is None else read_cards(self._cards_file)
 
     def devices(self) -> Mapping[str, DeviceInfo]:
         self._device_class.check_installed()
