@@ -47,19 +47,21 @@ class Budget:
 
     ``requested_bytes`` equals the costs, the reserves, ``withheld_bytes`` and ``available_bytes``
     together. ``free_bytes`` was physically free when the budget was computed, and a batch takes
-    ``transient_bytes`` of that.
+    ``transient_bytes`` of that, and ``margin_bytes`` of it must stay free. ``rule`` names the
+    formula that chose the costs; an engine with its own gives any other name.
     """
 
-    rule: Rule
+    rule: str
     total_bytes: int = size_field()
     requested_bytes: int = size_field()
     free_bytes: int = size_field()
     transient_bytes: int = size_field()
+    margin_bytes: int = size_field(default=0)
     _costs: _Terms = attrs.field(converter=_costs)
     _reserves: _Terms = attrs.field(factory=dict, converter=_reserves)
 
     def __attrs_post_init__(self) -> None:
-        if set(self.costs) != set(names := _cost_names(self.rule)):
+        if (names := _COST_NAMES.get(self.rule)) and set(self.costs) != set(names):
             raise InputError(f"the {self.rule} rule's costs are {', '.join(names)}")
 
     @property
@@ -75,8 +77,8 @@ class Budget:
     @property
     def available_bytes(self) -> int:
         """What the KV cache may take. A shortfall is negative."""
-        physical = self.free_bytes - self.transient_bytes - sum(self.reserves.values())
-        return min(self._share_bytes, physical)
+        room = self.free_bytes - self.margin_bytes - self.transient_bytes
+        return min(self._share_bytes, room - sum(self.reserves.values()))
 
     @property
     def withheld_bytes(self) -> int:
@@ -89,6 +91,8 @@ class Budget:
 
     @property
     def _share_bytes(self) -> int:
+        if self.rule not in _COST_NAMES:
+            return self.requested_bytes - sum(size for _, size in (*self._costs, *self._reserves))
         apply = rules.default if self.rule == "default" else rules.additive
         return apply(
             requested_bytes=self.requested_bytes,
