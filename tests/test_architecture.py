@@ -17,10 +17,11 @@ def test_the_page_shows_the_layers_that_are_enforced():
     assert [row.replace("`", "").replace(",", " |") for row in rows] == layers
 
 
-def test_backends_use_only_the_cores_public_names():
+def test_plugins_use_only_the_cores_public_names():
     imports = [
         (node.module, alias.name)
-        for path in (ROOT / "backends").rglob("*.py")
+        for folder in ("backends", "engines")
+        for path in (ROOT / folder).rglob("*.py")
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
         if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "kvbudget"
         for alias in node.names

@@ -15,10 +15,10 @@ import attrs
 import pytest
 
 from kvbudget.cli._main import _COMMANDS
-from kvbudget.cli._plan_flags import _OTHER_SPELLINGS, add_engine_flags
+from kvbudget.planning import list_engines
 
 PINNED = Path(__file__).with_name("surface.txt")
-PACKAGES = ("kvbudget", "kvbudget_ascend", "kvbudget_cuda", "kvbudget_fake")
+PACKAGES = ("kvbudget", "kvbudget_ascend", "kvbudget_cuda", "kvbudget_fake", "kvbudget_vllm")
 MODEL = Path(__file__).resolve().parents[1] / "examples" / "models" / "qwen3-8b"
 ALLOCATE = "import kvbudget; kvbudget.open_device().allocate(1 << 30)"
 JSON_RUNS = {
@@ -84,13 +84,11 @@ def options(add_arguments):
 
 
 def flags():
-    """vLLM's flags, which `plan` and `profile` share, are listed once."""
-    engine = options(add_engine_flags)
-    yield from (f"flag vllm {flag}" for flag in [*engine, *_OTHER_SPELLINGS])
+    """An engine's flags, which several commands share, are listed once for all its releases."""
+    for engine in list_engines():
+        yield from (f"flag {engine.name.partition('-')[0]} {flag}" for flag in engine.flags.names())
     for command in _COMMANDS:
         own = options(importlib.import_module(f"kvbudget.cli._{command}").add_arguments)
-        if own >= engine:
-            own = own - engine | {"vllm"}
         yield from (f"flag {command} {flag}" for flag in own)
 
 

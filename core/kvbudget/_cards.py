@@ -46,7 +46,8 @@ class Card:
     ``key`` is what users type, in lower case with hyphens. ``total_bytes`` is what the runtime
     reports, and ``board_bytes`` the larger figure of the vendor's management tool.
     ``context_bytes`` is in use once a process has opened the card; None if that is not known.
-    ``allocator`` names the fake's allocator that suits it, where the default does not.
+    ``allocator`` names the fake's allocator that suits it, where the default does not, and
+    ``engine`` the one to plan with where several serve its platform.
     ``features`` are what its kernels can do, such as ``bfloat16`` and ``fp8``, and ``properties``
     what torch's ``get_device_properties`` says of it.
 
@@ -64,8 +65,9 @@ class Card:
     architecture: str | None = None
     unified_memory: bool = False
     allocator: str | None = None
+    engine: str | None = None
     overheads: Overheads = Overheads()
-    features: frozenset[str] = attrs.field(default=frozenset(), converter=_names)
+    features: frozenset[str] = attrs.field(default=frozenset({"bfloat16"}), converter=_names)
     properties: Mapping[str, int] = attrs.field(factory=dict, hash=False)
     driver_name: str | None = None
     aliases: tuple[str, ...] = attrs.field(default=(), converter=tuple[str, ...])

@@ -57,6 +57,14 @@ def format_size(nbytes: int) -> str:
     return f"{nbytes} B"
 
 
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
 def checked_bytes(value: Any, name: str, *, least: int = 0) -> int:
     """Return ``value`` as an int, refusing anything but a whole number of at least ``least``."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):

@@ -6,8 +6,8 @@ import sys
 import attrs
 import pytest
 
+from kvbudget.models._families import FAMILIES
 from kvbudget.planning import plan
-from kvbudget.planning._models.families import FAMILIES
 from tests.planning.models import CONFIGS, HERE, json_lines
 
 CASES = [

@@ -147,7 +147,7 @@ def test_an_absurd_or_unmodelled_config_is_refused_by_name(cli, model, changes, 
         ("--kv-cache-memory-bytes=-5GiB", "negative"),
         ("--device -24GiB", "negative"),
         ("--device h1000", "h1000"),
-        ("--device 0", "cuda:0"),
+        ("--device 0", "BACKEND:0"),
         ("--device 2xl40s", "--device l40s --tensor-parallel-size 2"),
         ("--device tpu:0", "tpu"),
         ("--engine sglang", "vllm-0.35"),
@@ -169,7 +169,7 @@ def test_an_absurd_or_unmodelled_config_is_refused_by_name(cli, model, changes, 
         ("-cc.mode 1", "'mode' 1"),
         ("-cc.splitting_ops []", "'splitting_ops'"),
         ("-cc.cudagraph_mode everything", "FULL_AND_PIECEWISE"),
-        ("--load-format bitsandbytes", "--load-format bitsandbytes"),
+        ("--load-format bitsandbytes", "bitsandbytes weights"),
         ("--max-logprobs -1", "--max-logprobs -1"),
         ("--runner pooling", "--runner pooling"),
         ("--rope-scaling {}", "--hf-overrides"),
@@ -243,7 +243,7 @@ def test_a_device_may_be_a_size(size, nbytes):
 
 
 def test_an_unknown_setting_is_refused_in_python_too():
-    with pytest.raises(UnsupportedError, match="enable_lora"):
+    with pytest.raises(UnsupportedError, match="--enable-lora"):
         plan(QWEN3_8B, "h200", enable_lora=True)
 
 

@@ -4,9 +4,9 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from kvbudget import InputError, MiB, open_device
-from kvbudget._layout.pool import split_layers
 from kvbudget.planning import plan
-from kvbudget.planning._tensors import load
+from kvbudget_vllm._parallel import split_layers
+from kvbudget_vllm._tensors import load
 from tests.planning.models import CONFIGS
 
 NAMES = [

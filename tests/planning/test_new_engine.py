@@ -4,8 +4,11 @@ import attrs
 import pytest
 
 from kvbudget import GiB, KiB, MiB
-from kvbudget.planning import _engines, plan
-from kvbudget.planning._tensors import held, spike
+from kvbudget.cards import Card
+from kvbudget.planning import Request
+from kvbudget_vllm import VllmEngine, _rules
+from kvbudget_vllm._releases import v0_33
+from kvbudget_vllm._tensors import held, spike
 from tests.planning.models import OPT_125M
 
 CUBLAS_WORKSPACE = 8 * MiB + 128 * KiB
@@ -23,26 +26,20 @@ def sorting_sampler(device, logits):
 
 
 @pytest.fixture
-def opt_125m(model, monkeypatch):
-    newer = _engines.choose_engine("vllm-0.33", "cuda")
+def opt_125m(model):
+    card = Card(key="bare", platform="cuda", total_bytes=10 * GiB, context_bytes=0)
 
     def plan_under(rule):
-        release = attrs.evolve(
-            newer,
-            name="vllm-0.6",
-            rule=rule,
-            utilization=0.9,
-            sampler=sorting_sampler,
-            overheads=attrs.evolve(newer.overheads, library_bytes=0),
-        )
-        monkeypatch.setattr(_engines, "ENGINES", [release])
-        return plan(model(OPT_125M), "fake:10GiB", engine="vllm-0.6", enforce_eager=True)
+        changes = {"name": "vllm-0.6", "utilization": 0.9, "sampler": sorting_sampler}
+        engine = VllmEngine(attrs.evolve(v0_33.RELEASE, rule=rule, **changes))
+        request = Request(model=str(model(OPT_125M)), card=card)
+        return engine.plan(request, engine.flags.read({"enforce_eager": True}))
 
     return plan_under
 
 
 def test_opt_125m_peaks_and_gets_blocks_as_vllm_0_6_measured(opt_125m):
-    found = opt_125m("additive")
+    found = opt_125m(_rules.additive)
     assert (found.settings["max_num_batched_tokens"], found.settings["max_num_seqs"]) == (2048, 256)
     peak = found.memory.requested.bytes - found.memory.kv_cache.bytes
     assert peak / GiB == pytest.approx(0.7077, abs=0.002)
@@ -51,5 +48,7 @@ def test_opt_125m_peaks_and_gets_blocks_as_vllm_0_6_measured(opt_125m):
 
 
 def test_the_default_rule_also_charges_what_the_allocator_holds_unused(opt_125m):
-    fewer = opt_125m("additive").cache.num_blocks - opt_125m("default").cache.num_blocks
+    fewer = (
+        opt_125m(_rules.additive).cache.num_blocks - opt_125m(_rules.after_profile).cache.num_blocks
+    )
     assert fewer == pytest.approx(40, abs=15)

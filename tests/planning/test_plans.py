@@ -10,10 +10,11 @@ import pytest
 
 import kvbudget
 from kvbudget import GiB, InputError, MiB, UnsupportedError
+from kvbudget.models._families import FAMILIES
+from kvbudget.models._vision import WRAPPERS
 from kvbudget.planning import config_fingerprint, plan
-from kvbudget.planning._models.families import FAMILIES
-from kvbudget.planning._models.vision import WRAPPERS
-from kvbudget.planning._settings import Settings, flag
+from kvbudget.planning.toolkit import flag
+from kvbudget_vllm._settings import Settings
 from tests.planning.models import LLAMA_8B, LLAMA_70B, QWEN3_8B, QWEN3_32B
 
 
@@ -45,7 +46,7 @@ def test_by_default_vllm_0_35_takes_what_neighbours_leave():
     assert caches() == [alone[0] - (free - card.mem_get_info()[0]), alone[1]]
     with kvbudget.use_device(card, names=["cuda:0"]):
         context = plan(QWEN3_8B, "cuda:0").memory.context
-    assert context.basis == "measured" and context.bytes > 10 * GiB
+    assert context.basis == "estimated" and context.bytes > 10 * GiB
 
 
 def test_each_advised_setting_is_the_smallest_change():
@@ -116,7 +117,7 @@ def test_graphs_that_overrun_the_headroom_on_ascend_earn_a_warning():
 
 
 def test_changes_are_combined_when_no_single_one_is_enough():
-    found = plan(QWEN3_8B, "18GiB", max_model_len=16384)
+    found = plan(QWEN3_8B, "18GiB", engine="vllm-0.35", max_model_len=16384)
     combined = [each.args for each in found.advice if "--kv-cache-dtype" in each.args]
     assert len(combined) == 1 and len(combined[0]) > 2
 

@@ -206,7 +206,9 @@ def test_a_missing_shard_is_noticed_by_the_others_names(checkpoint):
 
 @pytest.mark.parametrize("saved", [["lm_head"], ["embed_tokens"], ["lm_head", "embed_tokens"]])
 def test_tied_embeddings_count_once_under_either_name(model, saved):
-    folder = model(LLAMA_8B, num_hidden_layers=1, tie_word_embeddings=True)
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 8}
+    small = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, **heads}
+    folder = model(LLAMA_8B, tie_word_embeddings=True, **small)
     sizes = dict.fromkeys(saved, 9000) | {"layers.0.mlp": 500, "norm": 10}
     tensors = {f"{name}.weight": np.zeros(size, np.float16) for name, size in sizes.items()}
     save_file(tensors, folder / "model.safetensors")

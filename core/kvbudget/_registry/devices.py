@@ -101,6 +101,12 @@ def _open_named(spec: str) -> Device:
 _open_once = functools.cache(_open_named)
 
 
+def names_a_backend(name: str) -> bool:
+    with suppress(BackendUnavailableError):
+        return _backend_named(name.lower()) is not None
+    return True
+
+
 def _backend_named(name: str) -> Backend | None:
     if name not in plugins.BACKENDS.names():
         plugins.BACKENDS.rescan()  # It may have been installed since.

@@ -9,7 +9,7 @@ from typing import Any
 
 from kvbudget._errors import BackendUnavailableError, InputError, UnsupportedError
 from kvbudget._workloads.failures import reported
-from kvbudget.planning._models.config import MOST_LAYERS
+from kvbudget.models._config import MOST_LAYERS
 
 OnProgress = Callable[[int], None]
 OWN_WORKLOAD = "profile it with your own loader, as MODULE:FUNCTION"

@@ -6,8 +6,7 @@ from contextlib import redirect_stdout
 
 import attrs
 
-from kvbudget._registry.devices import BackendStatus, list_backends
-from kvbudget._units import format_size
+from kvbudget import BackendStatus, format_size, list_backends
 from kvbudget.cli._output import console, print_json, printable
 
 

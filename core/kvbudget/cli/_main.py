@@ -2,14 +2,15 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from contextlib import suppress
+from typing import NoReturn, TextIO
 
-from kvbudget import __version__
-from kvbudget._errors import InputError, InsufficientMemoryError, KVBudgetError
-from kvbudget.cli._output import printable
+from kvbudget import InputError, KVBudgetError, __version__
+from kvbudget.cli._output import warn
 
 _COMMANDS = {
     "plan": "work out a model's KV cache on a card, without the card",
@@ -18,6 +19,7 @@ _COMMANDS = {
     "devices": "list the backends, with their devices or the reason they cannot run",
     "check": "test a device against the backend contract",
 }
+_TRACEBACK_VARIABLE = "KVBUDGET_TRACEBACK"
 _INTERRUPTED = 130
 _BROKEN_PIPE = 141
 
@@ -31,7 +33,7 @@ def _run(arguments: Sequence[str]) -> int:
     parser = _Parser(
         prog="kvbudget",
         description="How much memory is left for an LLM's KV cache, and what fits in it?",
-        epilog="Exit status: 0 for yes, 1 for a sound no, 2 for bad or unsupported input.",
+        epilog="Exit status: 0 for yes, 1 for a definite no, 2 for everything else.",
     )
     parser.add_argument("--version", action="version", version=f"kvbudget {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
@@ -42,23 +44,57 @@ def _run(arguments: Sequence[str]) -> int:
     # Only the chosen subcommand is imported, which keeps start-up short.
     name, *rest = arguments
     command = importlib.import_module(f"kvbudget.cli._{name}")
-    parser = _Parser(prog=f"kvbudget {name}", description=_COMMANDS[name], allow_abbrev=False)
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    command.add_arguments(parser)
-    args = getattr(command, "parse", _Parser.parse_args)(parser, rest)
-    return int(command.run(args))
+
+    def new_parser() -> argparse.ArgumentParser:
+        parser = _Parser(prog=f"kvbudget {name}", description=_COMMANDS[name], allow_abbrev=False)
+        parser.add_argument("--json", action="store_true", help="print the result as JSON")
+        command.add_arguments(parser)
+        return parser
+
+    if hasattr(command, "main"):  # It takes an engine's flags too, and so parses for itself.
+        return int(command.main(new_parser, rest))
+    return int(command.run(new_parser().parse_args(rest)))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Only a command's own answer gives status 1. Whatever goes wrong gives 2."""
     try:
+        if sys.stdout is None:
+            raise InputError("standard output is closed; redirect it to a file instead")
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
         status = _run(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()
-    except KVBudgetError as error:
-        print(f"kvbudget: {printable(str(error))}", file=sys.stderr)
-        return 1 if isinstance(error, InsufficientMemoryError) else 2
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_unwritten(sys.stdout)
         return _BROKEN_PIPE
+    except KVBudgetError as error:
+        return _refuse(str(error))
+    except OSError as error:
+        return _refuse(f"cannot use {error.filename or 'the output'}: {error.strerror or error}")
+    except Exception as error:
+        if os.environ.get(_TRACEBACK_VARIABLE):
+            sys.excepthook(type(error), error, error.__traceback__)
+        return _refuse(
+            f"failed with {type(error).__name__}: {error!s:.300}; this is a fault, and "
+            f"{_TRACEBACK_VARIABLE}=1 shows where"
+        )
     return status
+
+
+def _refuse(message: str) -> int:
+    with suppress(OSError):
+        warn(message)
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            _drop_unwritten(stream)
+    return 2
+
+
+def _drop_unwritten(stream: TextIO) -> None:
+    """Python would try to write it again as it exits, and change the exit status."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

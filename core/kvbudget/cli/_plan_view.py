@@ -1,11 +1,12 @@
 """A plan in the terminal."""
 
 import os
+import shlex
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
 
-from kvbudget._units import GiB
+from kvbudget import GiB
 from kvbudget.cli._output import printable
 from kvbudget.planning import Figure, Plan
 
@@ -24,15 +25,14 @@ _PARTS = {
 }
 
 
-def plan_lines(model: str, plan: Plan) -> Iterator[str]:
-    cards = int(plan.settings["tensor_parallel_size"]) * len(plan.stages)
-    device = f"{cards} x {plan.device}" if cards > 1 else plan.device
+def plan_lines(model: str, plan: Plan, engine_title: str) -> Iterator[str]:
+    device = f"{plan.cards} x {plan.device}" if plan.cards > 1 else plan.device
     verdict, colour = _verdict(plan)
     yield f"{printable(f'{model} on {device}, {plan.engine}')}: {_styled(verdict, colour)}"
     yield ""
     yield from _memory_lines(plan)
     yield ""
-    yield from _cache_lines(plan) if plan.fits else _advice_lines(plan)
+    yield from _cache_lines(plan, engine_title) if plan.fits else _advice_lines(plan)
     yield ""
     for note in plan.notes:
         yield _styled(printable(note), _DIM)
@@ -115,19 +115,21 @@ def _cells(sizes: list[int], width: int) -> list[int]:
     return cells
 
 
-def _cache_lines(plan: Plan) -> Iterator[str]:
+def _cache_lines(plan: Plan, engine_title: str) -> Iterator[str]:
     cache, length = plan.cache, plan.settings["max_model_len"]
     rows = {
         "Blocks": f"{cache.num_blocks:,} of {cache.block_size:,} tokens; "
         f"a request of {length:,} tokens takes {cache.blocks_per_request:,}",
-        "vLLM prints": f"{cache.kv_tokens:,} tokens, concurrency {cache.max_concurrency:.2f}x",
+        f"{engine_title} prints": f"{cache.kv_tokens:,} tokens, "
+        f"concurrency {cache.max_concurrency:.2f}x",
         "Really holds": f"{cache.resident_requests:,} full-length "
         f"request{'s' * (cache.resident_requests != 1)}; "
         f"the longest it can serve is {cache.largest_model_len:,} tokens",
-        "Pin it with": " ".join(plan.pin_args),
+        "Pin it with": shlex.join(plan.pin_args),
     }
     for label, text in rows.items():
-        yield f"{_styled(f'{label:<14}', _BOLD)}{text}"
+        if text:
+            yield f"{_styled(f'{label:<13} ', _BOLD)}{text}"
 
 
 def _advice_lines(plan: Plan) -> Iterator[str]:
@@ -137,7 +139,7 @@ def _advice_lines(plan: Plan) -> Iterator[str]:
         return
     yield "Add one of these:"
     for advice in plan.advice:
-        yield f"  {_styled(' '.join(advice.args), _BOLD)}"
+        yield f"  {_styled(shlex.join(advice.args), _BOLD)}"
         yield f"      {advice.summary}{' *' * advice.marginal}"
     if any(advice.marginal for advice in plan.advice):
         yield "* Only just: it may not start if the estimates err, so leave some slack."

@@ -5,7 +5,7 @@ import ctypes
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,15 +20,13 @@ from kvbudget._profile import Profile
 from kvbudget._registry.devices import open_device, use_device
 from kvbudget._workloads.user_function import names_a_function, profile_function
 from kvbudget.cli._output import print_json, warn
-from kvbudget.cli._plan_flags import add_engine_flags, parse_serve_flags
 from kvbudget.cli._profile_model import ModelRun
 from kvbudget.cli._profile_report import Report, memory_figures, show_report
+from kvbudget.cli._serve_command import NewParser, own_flags, usual_engine, warn_of_ignored
+from kvbudget.planning import Engine, choose_engine
 from kvbudget.planning._cards import read_card
-from kvbudget.planning._engines import choose_engine
-from kvbudget.planning._settings import Settings, flag, read_settings
+from kvbudget.planning.toolkit import flag
 from kvbudget.protocols import Capability
-
-parse = parse_serve_flags
 
 # These change the weights or replace the budget, so a measurement would not be of what was asked.
 _FOR_PLANS_ONLY = (
@@ -38,7 +36,7 @@ _FOR_PLANS_ONLY = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "kvbudget profile MODEL [--device DEVICE] [options] [vllm serve flags]"
+    parser.usage = "kvbudget profile MODEL [--device DEVICE] [options] [the engine's flags]"
     parser.epilog = "Exit status: 0 if a full-length request fits, 1 if not, 2 if refused."
     parser.description = (
         f"{parser.description}. MODEL is a folder, a config.json or a Hub id; or your own "
@@ -48,9 +46,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--device", help="cuda:0, ascend:0 or a fake such as fake:h100-80gb; detected by default"
     )
     parser.add_argument("--save", metavar="FILE", help="write a profile for `plan --profile`")
-    add_engine_flags(parser)
-    for group in parser._action_groups:  # `plan` accepts --load-format only to ignore it.
-        group.conflict_handler = "resolve"
     parser.add_argument(
         "--load-format",
         choices=["auto", "safetensors", "dummy"],
@@ -59,16 +54,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> int:
-    target = _target(args.words)
-    _check_settings(target, args.settings)
-    if args.save is not None:
-        args.save = _destination(args.save)
-    if args.ignored:
-        warn(f"ignored, as they do not affect memory: {' '.join(dict.fromkeys(args.ignored))}")
+def main(new_parser: NewParser, words: Sequence[str]) -> int:
+    args = own_flags(new_parser, words)
     with _printing_to_stderr(), warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: warn(str(message).removeprefix("kvbudget: "))
-        report = _measure(target, args)
+        device = open_device(args.device)
+        try:
+            engine = choose_engine(None, device)
+        except UnsupportedError:
+            engine = usual_engine()
+        command = engine.flags.parse(new_parser(), words)
+        target = _target(command.words)
+        _check_settings(target, engine, command.settings)
+        if args.save is not None:
+            args.save = _destination(args.save)
+        warn_of_ignored(command)
+        report = _measure(target, device, engine, command.settings, args)
     if args.json:
         print_json(attrs.asdict(report))
     else:
@@ -91,18 +92,20 @@ def _printing_to_stderr() -> Iterator[None]:
         os.close(stdout)
 
 
-def _measure(target: str, args: argparse.Namespace) -> Report:
-    device, given = open_device(args.device), args.settings
-    card = read_card(device)
-    engine = choose_engine(None, card.info.platform)
-    utilization = read_settings(given).gpu_memory_utilization or engine.utilization
+def _measure(
+    target: str, device: Any, engine: Engine, given: Mapping[str, Any], args: argparse.Namespace
+) -> Report:
+    card, _ = read_card(device)
+    defaults = engine.defaults(card)
+    chosen = engine.flags.read(given).gpu_memory_utilization
+    utilization = chosen or defaults["gpu_memory_utilization"]
     emulated = supports(device, Capability.SIMULATED)
     model = None
     if not names_a_function(target):
-        batch = engine.batch_defaults(card, offline=False)
-        model = ModelRun(target, device, given, batch, args.load_format, emulated=emulated)
+        batch = defaults["max_num_batched_tokens"], defaults["max_num_seqs"]
+        model = ModelRun(target, device, engine, given, batch, args.load_format, emulated=emulated)
     report = Report(
-        device=card.info.name,
+        device=card.name,
         emulated=emulated,
         settings={**(model.settings if model else {}), "gpu_memory_utilization": utilization},
     )
@@ -140,15 +143,13 @@ def _profile_function(target: str, device: Any) -> Profile:
 
 
 def _target(words: list[str]) -> str:
-    if words[:2] == ["vllm", "serve"]:
-        del words[:2]
     if len(words) != 1:
         raise InputError("name one model (a folder, a config.json or a Hub id) or MODULE:FUNCTION")
     return words[0]
 
 
-def _check_settings(target: str, given: Mapping[str, Any]) -> None:
-    chosen, defaults = attrs.asdict(read_settings(given)), attrs.asdict(Settings())
+def _check_settings(target: str, engine: Engine, given: Mapping[str, Any]) -> None:
+    chosen, defaults = (attrs.asdict(engine.flags.read(each)) for each in (given, {}))
     for name in (name for name, value in chosen.items() if value != defaults[name]):
         if names_a_function(target) and name != "gpu_memory_utilization":
             raise InputError(f"{flag(name)} has no effect on your own function; drop it")

@@ -13,10 +13,9 @@ from kvbudget._measuring.readings import snapshot
 from kvbudget._profile import Profile
 from kvbudget._workloads.language_model import OWN_WORKLOAD, LanguageModel, OnProgress
 from kvbudget.cli._output import console, warn
-from kvbudget.planning import Cache, Plan, config_fingerprint, plan
+from kvbudget.models import Location, read_files
+from kvbudget.planning import Cache, Engine, Plan, config_fingerprint, plan
 from kvbudget.planning._cards import read_card
-from kvbudget.planning._files import read_files
-from kvbudget.planning._settings import read_settings
 from kvbudget.protocols import Capability
 
 
@@ -27,6 +26,7 @@ class ModelRun:
         self,
         name: str,
         device: Any,
+        engine: Engine,
         given: Mapping[str, Any],
         default_batch: tuple[int, int],
         load_format: str,
@@ -34,8 +34,9 @@ class ModelRun:
         emulated: bool,
     ) -> None:
         require(device, Capability.TORCH)
-        self._name, self._device, self._chosen = name, device, read_settings(given)
-        files = read_files(name, self._chosen.revision, self._chosen.hf_overrides or {})
+        self._name, self._device, self._chosen = name, device, engine.flags.read(given)
+        files = read_files(Location(name, self._chosen.revision, "hf", "hf"))
+        files = files.overridden(self._chosen.hf_overrides or {})
         if files.quantization:
             raise UnsupportedError(
                 "the model is quantized, and transformers does not hold quantized weights as an "
@@ -43,7 +44,7 @@ class ModelRun:
             )
         if load_format == "auto":  # A fake keeps no values, so a download would change nothing.
             load_format = "safetensors" if files.checkpoint and not emulated else "dummy"
-        self._plan = functools.partial(plan, name, device, advice=False, **given)
+        self._plan = functools.partial(plan, name, device, engine=engine, advice=False, **given)
         self._planned: Plan | None = None
         try:
             self._planned = self._plan()
@@ -59,7 +60,7 @@ class ModelRun:
         self._labels = {
             "model": config_fingerprint(files.config),
             "quantization": "None",
-            "device": read_card(device).info.name,
+            "device": read_card(device)[0].name,
             "emulated": str(emulated),
             "idle_tower": str(bool(files.config.get("vision_config"))),
         }

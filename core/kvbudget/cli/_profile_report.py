@@ -9,7 +9,7 @@ from kvbudget._profile import Profile
 from kvbudget._units import format_size
 from kvbudget.cli._output import console, printable
 from kvbudget.planning import Cache, Figure
-from kvbudget.planning._estimates import known
+from kvbudget.planning.toolkit import known
 
 _LABELS = {"non_torch": "non-torch", "withheld": "not free", "kv_cache": "KV cache"}
 

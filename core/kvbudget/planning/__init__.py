@@ -1,9 +1,24 @@
-"""Whether a model fits a card under vLLM, worked out without the card."""
+"""Whether a model fits a card under an inference engine, worked out without the card."""
 
 # Private records go without eq and repr, since generating those is a tenth of the command's time.
 
-from kvbudget.planning._models.config import config_fingerprint
+from kvbudget.models._fingerprint import config_fingerprint
+from kvbudget.planning._contract import Engine, Request
+from kvbudget.planning._engines import choose_engine, list_engines
 from kvbudget.planning._plan import plan
 from kvbudget.planning._records import Advice, Cache, Figure, Memory, Plan, Stage
 
-__all__ = ["Advice", "Cache", "Figure", "Memory", "Plan", "Stage", "config_fingerprint", "plan"]
+__all__ = [
+    "Advice",
+    "Cache",
+    "Engine",
+    "Figure",
+    "Memory",
+    "Plan",
+    "Request",
+    "Stage",
+    "choose_engine",
+    "config_fingerprint",
+    "list_engines",
+    "plan",
+]

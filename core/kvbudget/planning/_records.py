@@ -84,7 +84,8 @@ class Plan:
     """``memory`` is the tightest rank's, and ``settings`` has the engine's defaults filled in.
 
     When the model does not fit, ``problem`` says why and ``shortfall_bytes`` by how much. When it
-    does, ``pin_args`` are the flags that fix the cache at its present size.
+    does, ``pin_args`` are the flags that fix the cache at its present size. ``cards`` counts those
+    that the whole deployment takes.
     """
 
     fits: bool
@@ -101,3 +102,4 @@ class Plan:
     pin_args: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    cards: int = 1

@@ -1,104 +1,136 @@
-"""From one rank's profile to its memory figures, by the engine's own budget rule."""
+"""From what a rank uses to the division of its card, by the engine's own rule."""
 
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from kvbudget import rules
-from kvbudget._budget import kv_budget
-from kvbudget.planning import _estimates
-from kvbudget.planning._deployment import Deployment
-from kvbudget.planning._estimates import known
+from kvbudget._budget import Budget
+from kvbudget.planning._contract import Request
+from kvbudget.planning._estimates import added, known
 from kvbudget.planning._records import Basis, Figure, Memory
-from kvbudget.planning._startup import Startup
 
 
-class _Scenario(NamedTuple):
-    """The estimates at one point of their ranges."""
+class Usage(NamedTuple):
+    """One rank's card once its model has loaded and run a batch, before it has a cache or graphs.
 
-    context: int
-    held: int
-    transient: int
-    graphs: int
+    A batch leaves ``workspace_bytes`` allocated, and takes ``transient_bytes`` more for a moment,
+    of which ``fragment_bytes`` are reserved but not allocated. ``unused_bytes`` stay in the
+    allocator's segments between tensors, and ``non_torch_bytes`` outside them.
+    """
+
+    total_bytes: int
+    utilization: float
+    context_bytes: int
+    weights_bytes: int
+    workspace_bytes: int
+    transient_bytes: int
+    fragment_bytes: int
+    unused_bytes: int
+    non_torch_bytes: int
+    graph_bytes: int
+
+    @property
+    def consumed_bytes(self) -> int:
+        """All that the engine has taken since its baseline and still holds."""
+        return self.weights_bytes + self.workspace_bytes + self.unused_bytes + self.non_torch_bytes
+
+    @property
+    def free_bytes(self) -> int:
+        """Negative if the model is too large for the card."""
+        return self.total_bytes - self.context_bytes - self.consumed_bytes
+
+    def budget(
+        self,
+        rule: str,
+        costs: Mapping[str, int],
+        *,
+        requested_bytes: int | None = None,
+        reserves: Mapping[str, int] | None = None,
+        margin_bytes: int = 0,
+    ) -> Budget:
+        """Make the budget that takes these terms from a request, by default the utilization's."""
+        if requested_bytes is None:
+            requested_bytes = rules.requested(self.total_bytes, self.utilization)
+        return Budget(
+            rule=rule,
+            total_bytes=self.total_bytes,
+            requested_bytes=max(0, requested_bytes),
+            free_bytes=max(0, self.free_bytes),
+            transient_bytes=self.transient_bytes,
+            margin_bytes=margin_bytes + max(0, -self.free_bytes),
+            costs=costs,
+            reserves=reserves or {},
+        )
 
 
-def size_rank(
-    deployment: Deployment, startup: Startup, layer_count: int, given_bytes: int | None
+BudgetRule = Callable[[Usage], Budget]
+
+
+class Estimates(NamedTuple):
+    """``Usage``'s terms with their ranges."""
+
+    context: Figure
+    weights: Figure
+    workspaces: Figure
+    transient: Figure
+    non_torch: Figure
+    graphs: Figure
+    fragment_bytes: int = 0
+    unused_bytes: int = 0
+
+
+def divide_card(
+    request: Request,
+    estimates: Estimates,
+    rule: BudgetRule,
+    utilization: float,
+    cache_bytes: int | None = None,
 ) -> Memory:
-    """``given_bytes`` is the cache's size if the user fixed it."""
-    card, engine, measured = deployment.request.card, deployment.request.engine, startup.profile
-    requested = rules.requested(card.total_bytes, deployment.utilization)
-    charged = sum(kv_budget(measured, cap_bytes=requested, rule=engine.rule).costs.values())
-    peak, passing = measured.peak_increase_bytes or 0, measured.transient_bytes or 0
-    rest = charged - startup.parameter_bytes - peak
-    growth = startup.reserved_growth_bytes
-    if startup.measured:
-        weights, kept, transient, non_torch = (
-            known(nbytes, "measured")
-            for nbytes in (startup.parameter_bytes, peak - passing, passing, rest)
-        )
-    else:
-        weights = _estimates.weights(deployment, startup.parameter_bytes)
-        kept = _estimates.workspaces(peak - passing)
-        transient = _estimates.transient(deployment, max(passing, growth))
-        non_torch = _estimates.non_torch(deployment, rest)
-    context = _estimates.context(deployment)
-    graphs = _estimates.graphs(deployment, layer_count)
-    held = _total(weights, kept, non_torch)
-
-    def cache_bytes(at: _Scenario) -> int:
-        if deployment.extensible:
-            consumed = at.held + at.graphs
-            return rules.after_warmup(
-                requested_bytes=requested,
-                consumed_bytes=consumed,
-                free_bytes=card.total_bytes - at.context - consumed,
-                transient_bytes=max(0, passing + at.transient - transient.bytes),
-                reserved_growth_bytes=at.transient,
-                margin_floor_bytes=engine.margin_floor_bytes,
-            )
-        budget = kv_budget(
-            measured,
-            cap_bytes=requested,
-            rule=engine.rule,
-            reserves={"graphs": at.graphs} if engine.reserves_graphs else None,
-            transient_bytes=at.transient,
-        )
-        return budget.available_bytes - (at.held - held.bytes)
-
+    """Apply the rule at the middle and both ends of the ranges. ``cache_bytes`` overrides it."""
+    total = request.card.total_bytes
     # The cache is smallest when every cost is at its highest.
-    scenarios = [
-        _Scenario(*(getattr(figure, end) for figure in (context, held, transient, graphs)))
-        for end in ("bytes", "high", "low")
+    usages = [_usage(total, utilization, estimates, end) for end in ("bytes", "high", "low")]
+    budgets = [rule(usage) for usage in usages]
+    caches = [each.available_bytes if cache_bytes is None else cache_bytes for each in budgets]
+    spare = [
+        usage.free_bytes - usage.transient_bytes - usage.graph_bytes - cache
+        for usage, cache in zip(usages, caches, strict=True)
     ]
-    caches = [cache_bytes(at) if given_bytes is None else given_bytes for at in scenarios]
-    spare = [card.total_bytes - sum(at) - each for at, each in zip(scenarios, caches, strict=True)]
-    basis: Basis = "estimated" if caches[1] != caches[2] else "measured"
+    measured = estimates.weights.basis == "measured"
+    basis: Basis = "measured" if measured and len(set(caches)) == 1 else "estimated"
     return Memory(
-        total=known(card.total_bytes, card.basis),
-        requested=known(requested, "exact"),
-        context=context,
-        weights=weights,
-        activations=_total(kept, transient),
-        non_torch=non_torch,
-        graphs=graphs,
+        total=known(total, "measured" if request.measured else "given"),
+        requested=known(budgets[0].requested_bytes, "exact"),
+        context=estimates.context,
+        weights=estimates.weights,
+        activations=added(estimates.workspaces, estimates.transient),
+        non_torch=added(estimates.non_torch, known(estimates.unused_bytes, "exact")),
+        graphs=estimates.graphs,
         kv_cache=Figure(
             bytes=caches[0],
-            low=caches[1],
-            high=caches[2],
-            basis=basis if given_bytes is None else "given",
+            low=min(caches),
+            high=max(caches),
+            basis=basis if cache_bytes is None else "given",
         ),
         headroom=Figure(
             bytes=spare[0],
             low=min(spare),
             high=max(spare),
-            basis="measured" if startup.measured and len(set(spare)) == 1 else "estimated",
+            basis="measured" if measured and len(set(spare)) == 1 else "estimated",
         ),
     )
 
 
-def _total(*figures: Figure) -> Figure:
-    return Figure(
-        bytes=sum(figure.bytes for figure in figures),
-        low=sum(figure.low for figure in figures),
-        high=sum(figure.high for figure in figures),
-        basis=figures[-1].basis,
+def _usage(total_bytes: int, utilization: float, estimates: Estimates, end: str) -> Usage:
+    return Usage(
+        total_bytes=total_bytes,
+        utilization=utilization,
+        context_bytes=getattr(estimates.context, end),
+        weights_bytes=getattr(estimates.weights, end),
+        workspace_bytes=getattr(estimates.workspaces, end),
+        transient_bytes=getattr(estimates.transient, end),
+        fragment_bytes=estimates.fragment_bytes,
+        unused_bytes=estimates.unused_bytes,
+        non_torch_bytes=getattr(estimates.non_torch, end),
+        graph_bytes=getattr(estimates.graphs, end),
     )

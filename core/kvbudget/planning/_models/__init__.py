@@ -1,1 +1,0 @@
-"""From a model's files to its shapes: layers, parameters and cache, on each rank."""

@@ -1,0 +1,70 @@
+"""A release of vLLM behind the engine contract."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from kvbudget.cards import Card
+from kvbudget.planning import Plan, Request
+from kvbudget.planning.toolkit import BudgetRule, Flags, as_args
+from kvbudget_vllm import _remarks
+from kvbudget_vllm._advice import Adviser, pin
+from kvbudget_vllm._planner import solve
+from kvbudget_vllm._release import Release
+from kvbudget_vllm._settings import Settings
+
+
+class VllmEngine:
+    """One release of vLLM. A fork makes its own with ``fork``."""
+
+    def __init__(self, release: Release) -> None:
+        self._release = release
+        self.name: str = release.name
+        self.title: str = release.title
+        self.platforms: Sequence[str] = release.platforms
+        self.flags: Flags = release.flags
+
+    def __repr__(self) -> str:
+        return f"<VllmEngine {self.name}>"
+
+    def fork(
+        self, name: str, platform: str, *, rule: BudgetRule | None = None, **defaults: Any
+    ) -> "VllmEngine":
+        """Make an engine that is this release on another platform.
+
+        ``rule`` sizes its cache, and ``defaults`` are ``utilization`` and ``block_size``. Like
+        vLLM's own base worker, it has no extensible cache.
+        """
+        release = attrs.evolve(
+            self._release, name=name, platforms=(platform,), extensible=False, **defaults
+        )
+        return VllmEngine(attrs.evolve(release, rule=rule or release.rule))
+
+    def defaults(self, card: Card, /) -> dict[str, Any]:
+        tokens, sequences = self._release.batch_defaults(card, False)
+        return {
+            "gpu_memory_utilization": self._release.utilization,
+            "max_num_batched_tokens": tokens,
+            "max_num_seqs": sequences,
+        }
+
+    def plan(self, request: Request, settings: Settings, /) -> Plan:
+        release = self._release.on(request.card)
+        outcome = solve(request, release, settings)
+        adviser = Adviser(request, release, outcome)
+        plan = attrs.evolve(
+            outcome.plan,
+            cache=attrs.evolve(outcome.plan.cache, largest_model_len=adviser.longest_context({})),
+            notes=tuple(_remarks.notes(request, release, outcome)),
+            warnings=tuple(_remarks.warnings(request, release, outcome)),
+        )
+        if plan.fits:
+            return attrs.evolve(plan, pin_args=as_args(pin(release, outcome)))
+        if not request.advice:
+            return plan
+        advice = adviser.advise()
+        if any(each.args[:-1] == ("--max-model-len",) for each in advice):
+            return attrs.evolve(plan, advice=advice)
+        problem = f"{plan.problem} No context length alone can help."
+        return attrs.evolve(plan, advice=advice, problem=problem)

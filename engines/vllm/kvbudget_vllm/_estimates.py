@@ -1,0 +1,30 @@
+"""How far a played start-up may be from the real one."""
+
+from kvbudget import GiB, MiB
+from kvbudget.models import GatedDeltaNet, Mamba2, Model, Split, Weights
+from kvbudget.planning import Figure
+from kvbudget.planning.toolkit import around, known
+
+
+def weights(source: Weights, split: Split, nbytes: int) -> Figure:
+    if split.expert_tile != (1, 1):  # How far experts are padded depends on the kernel.
+        return around(nbytes, 0.08 * nbytes, 0.01 * nbytes)
+    tower = source.model.tower
+    # Headers give a tower's size, but not which of its tensors every rank holds whole.
+    counted_whole = source.checkpoint and split.tower_ranks == 1
+    error = 0 if tower is None or counted_whole else tower.elements // 5
+    if source.quantization:  # Kernels repack weights and scales as they load them.
+        return around(nbytes, error + 0.005 * nbytes, error + 0.02 * nbytes)
+    return around(nbytes, error, error) if error else known(nbytes, "exact")
+
+
+def transient(model: Model, nbytes: int) -> Figure:
+    """Kernels' scratch memory is not played, and the start-up logs cover dense text models."""
+    if model.tower or model.has(GatedDeltaNet) or model.has(Mamba2):
+        return around(nbytes, 0.5 * nbytes, 0.5 * nbytes + GiB / 2)
+    return around(nbytes, 0.2 * nbytes, 0.15 * nbytes + 128 * MiB)
+
+
+def workspaces(nbytes: int) -> Figure:
+    """These are the Triton expert kernels' buffers; other kernels need less."""
+    return around(nbytes, 0.6 * nbytes, 0.25 * nbytes)

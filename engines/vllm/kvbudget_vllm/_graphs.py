@@ -1,0 +1,95 @@
+"""Compiling a model and capturing its graphs."""
+
+from typing import NamedTuple
+
+import attrs
+
+from kvbudget import UnsupportedError
+from kvbudget.cards import Card
+from kvbudget.models import Config, Experts, GatedDeltaNet, Mamba2, Model
+from kvbudget.planning import Figure
+from kvbudget.planning.toolkit import added, around, estimate_graphs
+from kvbudget_vllm._batch import Batch
+from kvbudget_vllm._hardware import cuda_major
+from kvbudget_vllm._release import Release
+from kvbudget_vllm._settings import Settings
+
+_LARGEST_GRAPH = 512
+_MODES = {"0": False, "NONE": False, "3": True, "VLLM_COMPILE": True}
+_GRAPH_MODES = ("NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE")
+_GRAPHS_AT_LEVEL = {"0": "NONE", "1": "PIECEWISE"}
+# These choose among kernels, whose differences lie within the estimates' ranges.
+_IGNORED = {"cache_dir", "compile_sizes", "custom_ops", "pass_config"}
+
+
+class Compilation(NamedTuple):
+    """``sizes`` are the batch sizes to capture if the user listed them."""
+
+    compiles: bool
+    piecewise_graphs: bool
+    full_graphs: bool
+    sizes: list[int]
+    largest_size: int | None
+
+
+def choose_compilation(settings: Settings, release: Release) -> Compilation:
+    chosen = Config(settings.compilation_config or {}, name="--compilation-config")
+    level = settings.optimization_level
+    mode = chosen.get("mode")
+    compiles = level != "0" if mode is None else _MODES.get(str(mode).upper())
+    graphs = chosen.text("cudagraph_mode").upper()
+    graphs = graphs or _GRAPHS_AT_LEVEL.get(level, "FULL_AND_PIECEWISE")
+    if graphs not in _GRAPH_MODES:
+        raise chosen.invalid("cudagraph_mode", graphs, f"one of {', '.join(_GRAPH_MODES)}")
+    sizes = [
+        chosen.checked_size("cudagraph_capture_sizes", size)
+        for size in chosen.items("cudagraph_capture_sizes")
+    ]
+    largest = chosen.optional_size("max_cudagraph_capture_size")
+    others = sorted(chosen.fields.keys() - chosen.read - _IGNORED)
+    if others or compiles is None:
+        what = repr(others[0]) if others else f"'mode' {mode}"
+        raise UnsupportedError(f"{what} in --compilation-config is not modelled; plan without it")
+    if settings.enforce_eager:
+        compiles, graphs = False, "NONE"
+    return Compilation(
+        compiles=compiles and release.compiles,
+        # FULL also captures mixed batches, which cost about what piecewise graphs would.
+        piecewise_graphs=graphs == "FULL" or (compiles and "PIECEWISE" in graphs),
+        full_graphs="FULL" in graphs,
+        sizes=sizes,
+        largest_size=settings.max_cudagraph_capture_size or largest,
+    )
+
+
+def estimate_graph_memory(
+    compilation: Compilation,
+    batch: Batch,
+    model: Model,
+    card: Card,
+    *,
+    layer_count: int,
+    workspace_bytes: int,
+    warms_up: bool,
+) -> Figure:
+    """Captured graphs, and the attention workspace that capture or warm-up first needs."""
+    sizes, full = _capture_sizes(compilation, batch, card), compilation.full_graphs
+    count = len(sizes) * compilation.piecewise_graphs
+    count += full * sum(size <= batch.sequences for size in sizes)
+    figure = estimate_graphs(
+        card, graphs=count, layers=layer_count, sequences=batch.sequences * full
+    )
+    if workspace_bytes and (count or warms_up):
+        figure = added(figure, around(workspace_bytes, workspace_bytes / 2, workspace_bytes / 2))
+    # Data-centre Blackwell also captures prefill graphs of up to 8,192 tokens, which go uncounted.
+    if cuda_major(card) == 10 or any(map(model.has, (Experts, GatedDeltaNet, Mamba2))):
+        return attrs.evolve(figure, high=2 * figure.high)
+    return figure
+
+
+def _capture_sizes(compilation: Compilation, batch: Batch, card: Card) -> list[int]:
+    usual = _LARGEST_GRAPH * (2 if cuda_major(card) == 10 else 1)
+    largest = compilation.largest_size or min(2 * batch.sequences, usual)
+    ladder = [1, 2, 4, *range(8, 256, 8), *range(256, min(largest, 1 << 16) + 1, 16)]
+    sizes = compilation.sizes or [size for size in ladder if size <= largest]
+    return [size for size in sizes if size <= batch.tokens]

@@ -1,0 +1,13 @@
+"""The generation of a card, by which vLLM chooses kernels."""
+
+from kvbudget.cards import Card
+
+
+def cuda_generation(card: Card) -> tuple[int, int] | None:
+    """The compute capability of an NVIDIA card, where it is known."""
+    return card.compute_capability if card.platform == "cuda" else None
+
+
+def cuda_major(card: Card) -> int | None:
+    generation = cuda_generation(card)
+    return generation[0] if generation else None

@@ -1,0 +1,1 @@
+"""How vLLM's paged cache turns bytes into blocks and requests."""

@@ -1,0 +1,139 @@
+"""Sorting layers into cache groups, each of which has one block table per request."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+
+import attrs
+
+from kvbudget import InputError
+from kvbudget.models import Kind, ceil_div, round_up
+
+Slot = tuple[int, int]
+"""A layer's index, and which of its caches is meant. A draft model's layers follow the target's."""
+
+
+@attrs.frozen(kw_only=True, cache_hash=True)
+class LayerCache:
+    """What one layer keeps on one rank.
+
+    ``unit_bytes`` is one token's keys and values, or a recurrent layer's whole state. ``span`` is
+    the window or the chunk, in tokens; or a recurrent layer's own block size, if it has one.
+    """
+
+    kind: Kind
+    unit_bytes: int
+    span: int = 0
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class Paging:
+    """The engine's choices that shape pages.
+
+    A request holds up to ``state_blocks`` of each recurrent group. ``state_span`` is the tokens
+    that one such block stands for, or None if that follows the attention block.
+    """
+
+    block_size: int
+    hybrid: bool = True
+    state_alignment: int = 1
+    state_blocks: int = 1
+    state_span: int | None = None
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class Group:
+    """Layers that share a block table. ``page_bytes`` maps each cache to its part of a block."""
+
+    kind: Kind
+    span: int
+    block_size: int
+    state_blocks: int
+    page_bytes: Mapping[Slot, int]
+
+    def blocks_admitted(self, length: int, in_flight_tokens: int) -> int:
+        """The most that a request holds at any moment, which the scheduler demands up front."""
+        match self.kind:
+            case "full":
+                return ceil_div(length, self.block_size)
+            case "sliding":
+                # The window need not start on a block boundary, hence one block more.
+                return ceil_div(min(self.span - 1 + in_flight_tokens, length), self.block_size) + 1
+            case "chunked":
+                return ceil_div(min(self.span + in_flight_tokens, length), self.block_size)
+            case "recurrent":
+                return self.state_blocks
+
+    def blocks_held(self, length: int) -> int:
+        """What a request still holds as it decodes its last token."""
+        match self.kind:
+            case "full":
+                dropped = 0
+            case "sliding":
+                dropped = max(0, length - self.span)
+            case "chunked":
+                dropped = (length - 1) // self.span * self.span
+            case "recurrent":
+                return self.state_blocks
+        return ceil_div(length, self.block_size) - dropped // self.block_size
+
+
+def group_layers(layers: Mapping[Slot, LayerCache], paging: Paging) -> tuple[Group, ...]:
+    """Group a whole model's caches as vLLM does."""
+    shapes = set(layers.values())
+    block_size = _aligned_block_size(shapes, paging)
+    policies = {(shape.kind, shape.span) for shape in shapes}
+    if len(policies) > 1 and not paging.hybrid:
+        if any(shape.kind == "recurrent" for shape in shapes):
+            raise InputError(
+                "recurrent layers need the hybrid cache manager; "
+                "drop --disable-hybrid-kv-cache-manager"
+            )
+        policies = {("full", 0)}
+    if len(policies) == 1:
+        [(kind, span)] = policies
+        pages = {index: layer.unit_bytes * block_size for index, layer in layers.items()}
+        return (
+            Group(kind=kind, span=span, block_size=block_size, state_blocks=0, page_bytes=pages),
+        )
+
+    page = block_size * max(shape.unit_bytes for shape in shapes if shape.kind != "recurrent")
+    keys = {
+        shape: (shape.kind, shape.span, _tokens_in_page(shape, page, block_size, paging))
+        for shape in shapes
+    }
+    buckets: defaultdict[tuple[Kind, int, int], list[Slot]] = defaultdict(list)
+    for index, layer in layers.items():
+        buckets[keys[layer]].append(index)
+    counts = [len(members) for members in buckets.values()]
+    group_size = max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
+    return tuple(
+        Group(
+            kind=kind,
+            span=span,
+            block_size=tokens,
+            state_blocks=paging.state_blocks if kind == "recurrent" else 0,
+            # Dealt round-robin, so that every pipeline stage gets a share of every group.
+            page_bytes=dict.fromkeys(members[first :: ceil_div(len(members), group_size)], page),
+        )
+        for (kind, span, tokens), members in buckets.items()
+        for first in range(ceil_div(len(members), group_size))
+    )
+
+
+def _aligned_block_size(shapes: set[LayerCache], paging: Paging) -> int:
+    """Enlarge the block until an attention page can hold a recurrent state."""
+    states = [shape.unit_bytes for shape in shapes if shape.kind == "recurrent"]
+    if not states:
+        return paging.block_size
+    token_bytes = max(shape.unit_bytes for shape in shapes if shape.kind != "recurrent")
+    step = math.lcm(paging.block_size, paging.state_alignment)
+    return round_up(ceil_div(max(states), token_bytes), step)
+
+
+def _tokens_in_page(shape: LayerCache, page: int, block_size: int, paging: Paging) -> int:
+    """A smaller page takes more tokens if it divides the common page, and is padded if not."""
+    if shape.kind == "recurrent":
+        return shape.span or paging.state_span or block_size
+    multiple, remainder = divmod(page, shape.unit_bytes * block_size)
+    return block_size if remainder else block_size * multiple

@@ -1,0 +1,75 @@
+"""From a model's layers to the groups and pages of its cache."""
+
+from collections.abc import Mapping, Sequence
+
+import attrs
+
+from kvbudget import UnsupportedError
+from kvbudget.cards import Card
+from kvbudget.models import GatedDeltaNet, Mamba2, Model, RecurrentState, Split, TokenCache, shards
+from kvbudget_vllm._dtypes import ELEMENT_BYTES, Dtypes
+from kvbudget_vllm._paging.groups import LayerCache, Paging, Slot
+from kvbudget_vllm._release import Release
+from kvbudget_vllm._settings import Settings
+
+_DELTA_NET_CHUNK = 64
+_HEAD_SCALE_BYTES = 8
+
+StageCaches = Mapping[Slot, LayerCache]
+
+
+def stage_caches(
+    model: Model, split: Split, dtypes: Dtypes, stages: Sequence[range]
+) -> list[StageCaches]:
+    """Every cache of every layer, on one rank of each pipeline stage."""
+    shares = shards(model, split)
+    sized = {
+        layer: [_in_bytes(cache, dtypes) for part in layer for cache in shares[part].caches]
+        for layer in dict.fromkeys(model.layers)
+    }
+    return [
+        {
+            (index, number): cache
+            for index in stage
+            for number, cache in enumerate(sized[model.layers[index]])
+        }
+        for stage in stages
+    ]
+
+
+def _in_bytes(cache: TokenCache | RecurrentState, dtypes: Dtypes) -> LayerCache:
+    if isinstance(cache, RecurrentState):
+        nbytes = cache.convolution * ELEMENT_BYTES[dtypes.convolution]
+        nbytes += cache.state * ELEMENT_BYTES[dtypes.state]
+        return LayerCache(kind="recurrent", unit_bytes=nbytes)
+    nbytes = cache.elements * ELEMENT_BYTES.get(dtypes.cache, 1)
+    if dtypes.cache.endswith("per_token_head"):
+        nbytes += cache.heads * _HEAD_SCALE_BYTES
+    return LayerCache(kind=cache.kind, span=cache.span, unit_bytes=nbytes)
+
+
+def unaligned(caches: StageCaches, block_size: int) -> StageCaches:
+    """On a stage without attention, recurrent layers keep the block size that they began with."""
+    if any(cache.kind != "recurrent" for cache in caches.values()):
+        return caches
+    return {slot: attrs.evolve(cache, span=block_size) for slot, cache in caches.items()}
+
+
+def choose_paging(
+    model: Model, settings: Settings, release: Release, card: Card, block_size: int, length: int
+) -> Paging:
+    paging = Paging(block_size=block_size, hybrid=not settings.disable_hybrid_kv_cache_manager)
+    delta_net = model.has(GatedDeltaNet)
+    if not (delta_net or model.has(Mamba2)):
+        return paging
+    if release.checkpoints_delta_nets is None:
+        raise UnsupportedError(
+            f"recurrent layers (Mamba-2, gated delta nets) are not modelled for {release.name}, "
+            "which pads their pages by a rule of its own"
+        )
+    if not settings.enable_prefix_caching:
+        return attrs.evolve(paging, state_span=length)
+    # With prefix caching a request holds its state, the one before, and perhaps a checkpoint.
+    checkpoints = not delta_net or release.checkpoints_delta_nets(card)
+    alignment = _DELTA_NET_CHUNK if delta_net and checkpoints else 1
+    return attrs.evolve(paging, state_blocks=2 + checkpoints, state_alignment=alignment)

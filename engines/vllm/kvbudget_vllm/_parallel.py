@@ -1,0 +1,92 @@
+"""How a model is spread over cards."""
+
+import itertools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from kvbudget import InputError, UnsupportedError
+from kvbudget.models import Attention, Experts, Model, Section, Split
+from kvbudget_vllm._quirks import tower_quirks
+from kvbudget_vllm._release import Release
+from kvbudget_vllm._settings import Settings
+
+_PARTITION_VARIABLE = "VLLM_PP_LAYER_PARTITION"
+_VOCAB_MULTIPLE = 64
+
+
+class Parallel(NamedTuple):
+    """``stages`` has each pipeline stage's layers, which ``split`` divides among its ranks."""
+
+    split: Split
+    stages: tuple[range, ...]
+    replicas: int
+
+    @property
+    def ranks(self) -> int:
+        """The ranks that talk to one another."""
+        return self.split.ranks * len(self.stages) * self.split.expert_replicas
+
+    @property
+    def cards(self) -> int:
+        return self.split.ranks * len(self.stages) * self.replicas
+
+
+def choose_parallel(
+    model: Model, settings: Settings, expert_tile: tuple[int, int], environment: Mapping[str, str]
+) -> Parallel:
+    if settings.enable_expert_parallel and not model.has(Experts):
+        raise InputError("this model has no experts; drop --enable-expert-parallel")
+    if settings.data_parallel_size > 1 and model.has(Experts):
+        raise UnsupportedError(
+            "--data-parallel-size spreads experts over the replicas, which is not modelled"
+        )
+    if settings.pipeline_parallel_size > 1 and any(
+        isinstance(part, Attention) and part.borrows_cache for part in model.parts
+    ):
+        raise UnsupportedError("pipeline stages are not modelled for layers that share a cache")
+    ranks, sharded = settings.tensor_parallel_size, tower_quirks(model).sharded
+    whole = sharded == "never" or (sharded != "always" and settings.mm_encoder_tp_mode == "data")
+    split = Split(
+        ranks=ranks,
+        tower_ranks=ranks if model.tower and not whole else 1,
+        expert_parallel=settings.enable_expert_parallel,
+        expert_tile=expert_tile,
+        vocab_multiple=_VOCAB_MULTIPLE,
+    )
+    counts = _partition(len(model.layers), settings.pipeline_parallel_size, environment)
+    bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
+    return Parallel(split, tuple(itertools.starmap(range, bounds)), settings.data_parallel_size)
+
+
+def split_layers(layer_count: int, stage_count: int) -> list[int]:
+    """Layers per pipeline stage. Leftovers go one each from the second-last stage backwards."""
+    share, leftover = divmod(layer_count, stage_count)
+    favoured = range(stage_count - 1 - leftover, stage_count - 1)
+    return [share + (stage in favoured) for stage in range(stage_count)]
+
+
+def _partition(layer_count: int, stage_count: int, environment: Mapping[str, str]) -> list[int]:
+    if stage_count > layer_count:
+        raise InputError(
+            f"--pipeline-parallel-size {stage_count} is above the model's {layer_count} layers"
+        )
+    listed = environment.get(_PARTITION_VARIABLE)
+    if not listed:
+        return split_layers(layer_count, stage_count)
+    counts = [int(each) if each.strip().isdecimal() else 0 for each in listed[:4000].split(",")]
+    if len(counts) != stage_count or sum(counts) != layer_count or not all(counts):
+        raise InputError(
+            f"{_PARTITION_VARIABLE}={listed:.80} must split {layer_count} layers into "
+            f"{stage_count} stages; change or unset it"
+        )
+    return counts
+
+
+def stage_sections(model: Model, release: Release, layers: range) -> tuple[Section, ...]:
+    """The parts of the checkpoint that the stage with these layers loads."""
+    first, last = layers.start == 0, layers.stop == len(model.layers)
+    embeds = first or model.family_name in release.spare_embeddings | release.spare_heads
+    scores = last or model.family_name in release.spare_heads
+    held = {"embedding": embeds or (scores and model.tied), "tower": True}
+    before = [name for name, wanted in held.items() if wanted]
+    return (*before, *layers, *(["head"] if scores and not model.tied else []))

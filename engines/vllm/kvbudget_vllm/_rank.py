@@ -1,0 +1,173 @@
+"""One rank of a pipeline stage: what it loads and runs, and how its card is then divided."""
+
+from typing import NamedTuple
+
+import attrs
+
+from kvbudget.models import Section, Shard, Split, Weights, shards, vocab_rows
+from kvbudget.planning import Figure, Memory, Request
+from kvbudget.planning.toolkit import (
+    Estimates,
+    added,
+    check_profile,
+    divide_card,
+    estimate_context,
+    estimate_non_torch,
+    known,
+)
+from kvbudget_vllm import _attention, _estimates
+from kvbudget_vllm._features import Features
+from kvbudget_vllm._graphs import estimate_graph_memory
+from kvbudget_vllm._paging.pool import BlockCost
+from kvbudget_vllm._parallel import stage_sections
+from kvbudget_vllm._release import Release
+from kvbudget_vllm._settings import Settings
+from kvbudget_vllm._startup import Encoding, Startup, Work, play_startup, read_profile
+from kvbudget_vllm._tensors import Logits
+
+_PROMPT_LOGPROB_ROWS = 1024
+_MOST_CONTEXT_TOKENS = 64 * 1024
+
+
+class Rank(NamedTuple):
+    startup: Startup
+    cost: BlockCost
+    memory: Memory
+
+
+def size_rank(
+    request: Request,
+    release: Release,
+    settings: Settings,
+    features: Features,
+    layers: range,
+    cost: BlockCost,
+    cache_bytes: int | None,
+) -> Rank:
+    """``cache_bytes`` is the cache's size if the user fixed it."""
+    model, parallel, sizing = features.model, features.parallel, features.sizing
+    sections = stage_sections(model, release, layers)
+    tensors = request.reuse(_tensors, features.weights, sections, parallel.split)
+    weights = _estimates.weights(features.weights, parallel.split, sum(tensors))
+    if request.profile:
+        startup = _from_profile(request, settings, features, weights if not layers.start else None)
+        weights, workspaces, transient, non_torch = (
+            known(nbytes, "measured")
+            for nbytes in (
+                startup.parameter_bytes,
+                startup.workspace_bytes,
+                startup.transient_bytes,
+                startup.other_bytes,
+            )
+        )
+    else:
+        work = _work(request, release, settings, features, layers, tensors)
+        startup = request.reuse(play_startup, work)
+        workspaces = _estimates.workspaces(startup.workspace_bytes)
+        transient = _estimates.transient(model, startup.transient_bytes)
+        libraries = estimate_non_torch(request.card, parallel.ranks)
+        non_torch = added(libraries, known(startup.other_bytes, "exact"))
+    attention = _attention.workspace_bytes(
+        model, request.card, settings.attention_backend, features.dtypes.cache
+    )
+    estimates = Estimates(
+        context=estimate_context(request, parallel.ranks),
+        weights=weights,
+        workspaces=workspaces,
+        transient=transient,
+        non_torch=non_torch,
+        graphs=estimate_graph_memory(
+            features.compilation,
+            features.batch,
+            model,
+            request.card,
+            layer_count=len(layers),
+            workspace_bytes=attention,
+            warms_up=sizing.extensible,
+        ),
+        fragment_bytes=startup.fragment_bytes,
+        unused_bytes=startup.unused_bytes,
+    )
+    memory = divide_card(request, estimates, sizing.rule, sizing.utilization, cache_bytes)
+    if not sizing.extensible:
+        memory = _with_unseen_errors(memory)
+    return Rank(startup, cost, memory)
+
+
+def _with_unseen_errors(memory: Memory) -> Memory:
+    """A cache sized before capture does not shrink for larger graphs, or a larger context."""
+    errors = sum(figure.high - figure.bytes for figure in (memory.context, memory.graphs))
+    low = min(memory.headroom.low, memory.headroom.bytes - errors)
+    return attrs.evolve(memory, headroom=attrs.evolve(memory.headroom, low=low))
+
+
+def _tensors(weights: Weights, sections: tuple[Section, ...], split: Split) -> tuple[int, ...]:
+    return tuple(weights.on_rank(sections, split))
+
+
+def _sorts_of_shard(weights: Weights, split: Split, layers: range) -> tuple[Shard, ...]:
+    """Like parts reuse one another's blocks, so one of each sort gives the same peak as all."""
+    shares = shards(weights.model, split)
+    distinct = dict.fromkeys(weights.model.layers[layers.start : layers.stop])
+    return tuple(dict.fromkeys(shares[part] for layer in distinct for part in layer))
+
+
+def _work(
+    request: Request,
+    release: Release,
+    settings: Settings,
+    features: Features,
+    layers: range,
+    tensors: tuple[int, ...],
+) -> Work:
+    model, split, batch = features.model, features.parallel.split, features.batch
+    length, element_bytes = features.context.length, features.dtypes.element_bytes
+    first, last = layers.start == 0, layers.stop == len(model.layers)
+    compiles, warms_up = features.compilation.compiles, features.sizing.extensible
+    sorts = request.reuse(_sorts_of_shard, features.weights, split, layers)
+    rows = vocab_rows(model, split)
+    logits = Logits(batch.sequences, rows * split.ranks, split.ranks, element_bytes)
+    prompt_logits = logits._replace(rows=min(_PROMPT_LOGPROB_ROWS, batch.tokens, length))
+    encoding = None
+    if model.tower and first and not settings.skip_mm_profiling:
+        tokens = max(batch.tokens, min(model.tower.item_tokens, length))
+        encoding = Encoding(model.tower, tokens, split.tower_ranks)
+    expands = any(shard.context_width for shard in sorts)
+    charged = compiles and request.cold and first and release.charges_compile_peak
+    return Work(
+        allocator=request.card.allocator,
+        tensors=tensors,
+        buffer_bytes=model.rotary_elements * element_bytes,
+        shards=sorts,
+        hidden=model.hidden,
+        element_bytes=element_bytes,
+        tokens=batch.tokens,
+        context_tokens=min(8 * length, _MOST_CONTEXT_TOKENS) if expands else 0,
+        encoding=encoding,
+        sampler=release.sampler,
+        logits=logits if last else None,
+        prompt_logits=prompt_logits if last and warms_up else None,
+        compiles=compiles,
+        warms_up=warms_up,
+        compiled_embedding_bytes=rows * model.embedding_width * element_bytes if charged else 0,
+    )
+
+
+def _from_profile(
+    request: Request, settings: Settings, features: Features, weights: Figure | None
+) -> Startup:
+    """One profile stands for every stage, and is checked against the first one's weights."""
+    saved = request.profile
+    assert saved is not None
+    if weights:
+        planned = {
+            "dtype": features.dtypes.model,
+            "quantization": settings.quantization,
+            "max_num_batched_tokens": features.batch.tokens,
+            "max_num_seqs": features.batch.sequences,
+            "tensor_parallel_size": features.parallel.split.ranks,
+            "pipeline_parallel_size": len(features.parallel.stages),
+        }
+        tower = features.model.tower is not None
+        check_profile(saved, features.files, planned, weights=weights, tower=tower)
+    return read_profile(saved, saved.weights_bytes or 0)
