@@ -43,7 +43,7 @@ def test_odd_input_is_refused_by_its_cause(cli, words):
 
 
 def test_a_fault_of_ours_is_not_a_no(cli, monkeypatch):
-    monkeypatch.setattr("kvbudget.cli._plan.plan", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("kvbudget.launches.Server.plan", lambda *_, **__: 1 / 0)
     result = cli("plan", QWEN3_8B, "--device", "h200")
     assert result.code == 2 and "ZeroDivisionError" in result.err
 

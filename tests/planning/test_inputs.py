@@ -218,9 +218,8 @@ def test_flags_that_vllm_treats_alike_give_the_same_plan(cli, pasted, plain):
 def test_the_start_of_a_pasted_command_is_dropped_or_explained(cli):
     module = ("python3", "-m", "vllm.entrypoints.openai.api_server", "--model", QWEN3_8B)
     assert cli("plan", *H100, *module).json == cli("plan", *H100, QWEN3_8B).json
-    refused = cli("plan", *H100, "HF_TOKEN=hunter2", "vllm", "serve", QWEN3_8B)
-    assert_refused(refused, "HF_TOKEN", "before `kvbudget`")
-    assert "hunter2" not in refused.err
+    pasted = cli("plan", *H100, "HF_TOKEN=hunter2", "vllm", "serve", QWEN3_8B)
+    assert pasted == cli("plan", *H100, QWEN3_8B)
 
 
 def test_a_pasted_serve_command_is_read_in_either_spelling(cli):

@@ -1,90 +1,78 @@
 """`kvbudget plan`."""
 
 import argparse
-import re
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
 import attrs
 
-from kvbudget import InputError, Profile
-from kvbudget.cli._output import print_json, warn
-from kvbudget.cli._plan_view import comparison_lines, plan_lines
-from kvbudget.cli._serve_command import NewParser, own_flags, warn_of_ignored
-from kvbudget.planning import choose_engine, plan
-
-# A comma also separates a fake's options, as in fake:24GiB,context=512MiB.
-_NEXT_DEVICE = re.compile(r",(?![^,]*=)(?!\d{3}\b)")
+from kvbudget import InputError, Profile, UnsupportedError
+from kvbudget.cli._layout_view import layout_lines
+from kvbudget.cli._output import print_json
+from kvbudget.cli._serve_command import NewParser
+from kvbudget.cli._servers import ServeLine, add_server_arguments, warn_of_ignored_flags
+from kvbudget.launches import Server
+from kvbudget.planning import Layout, find_layouts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "kvbudget plan MODEL --device DEVICE [options] [the engine's flags]"
     parser.epilog = "Exit status: 0 if it fits (on any of the devices), 1 if not, 2 if refused."
-    parser.description = f"{parser.description}. MODEL is a folder, a config.json or a Hub id."
-    parser.add_argument("--model", help=argparse.SUPPRESS)
-    parser.add_argument(
-        "--device",
-        action="append",
-        help="a card (h100-80gb), a size (24GiB) or a real device (cuda:0); "
-        "several, with commas, are compared",
-    )
+    add_server_arguments(parser)
     parser.add_argument(
         "--engine", help="an engine's name, with or without a release; the default suits the card"
     )
-    parser.add_argument(
-        "--compile-cache",
-        choices=["cold", "warm"],
-        default="cold",
-        help="cold, the default, plans the first start",
-    )
-    parser.add_argument(
-        "--offline", action="store_true", help="use the defaults of the engine's Python class"
-    )
     parser.add_argument("--profile", metavar="FILE", help="a saved profile to use for estimates")
+    parser.add_argument(
+        "--requests",
+        type=int,
+        metavar="N",
+        help="find the fewest cards that hold N full-length requests; by default, of every kind",
+    )
 
 
 def main(new_parser: NewParser, words: Sequence[str]) -> int:
-    args = own_flags(new_parser, words)
-    devices = [name for listed in args.device or () for name in _NEXT_DEVICE.split(listed)]
+    line = ServeLine(new_parser, words)
+    args = line.args
+    if args.requests is not None:
+        return _search(line)
     saved = Profile.load(args.profile) if args.profile is not None else None
-    plans = []
+    options = {"offline": args.offline, "cold": args.compile_cache == "cold", "profile": saved}
+    return line.answer(lambda server: server.plan(**options))
+
+
+def _search(line: ServeLine) -> int:
+    args = line.args
+    if args.profile is not None or len(line.launches) > 1:
+        raise InputError("--requests plans one server on many layouts; drop --profile, or give one")
+    by_engine: dict[str, list[Server]] = {}
+    layouts: list[Layout] = []
+    refusals, model = [], ""
     with redirect_stdout(sys.stderr):  # Vendor libraries print as they load.
-        for device in devices or [None]:
-            engine = choose_engine(args.engine, device)
-            command = engine.flags.parse(new_parser(), words)
-            model = _model([*command.words, *filter(None, [args.model])])
-            plans.append(
-                plan(
-                    model,
-                    device,
-                    engine=engine,
+        for server in line.servers(every_card=True):
+            by_engine.setdefault(server.engine.name, []).append(server)
+        for name, (first, *others) in by_engine.items():
+            devices = [each.device for each in (first, *others)]
+            try:
+                layouts += find_layouts(
+                    model := first.model,
+                    devices,
+                    args.requests,
+                    engine=first.engine,
                     offline=args.offline,
-                    compile_cache=args.compile_cache,
-                    profile=saved,
-                    **command.settings,
+                    cold=args.compile_cache == "cold",
+                    environment=first.environment,
+                    **first.settings,
                 )
-            )
-    warn_of_ignored(command)
+            except (InputError, UnsupportedError) as error:
+                refusals.append(problem := first.launch.without_secrets(str(error)))
+                layouts += [Layout(device=str(d), engine=name, problem=problem) for d in devices]
+    if len(refusals) == len(by_engine):
+        raise InputError(refusals[0])
+    warn_of_ignored_flags([first for first, *_ in by_engine.values()])
     if args.json:
-        results = [attrs.asdict(each) for each in plans]
-        print_json(results[0] if len(plans) == 1 else {"plans": results})
-    elif len(plans) == 1:
-        print(*plan_lines(model, plans[0], engine.title), sep="\n")
+        print_json({"layouts": [attrs.asdict(each) for each in layouts]})
     else:
-        print(*comparison_lines(model, plans), sep="\n")
-    for each in plans:
-        for warning in each.warnings:
-            warn(warning if len(plans) == 1 else f"{each.device}: {warning}")
-    return 0 if any(each.fits for each in plans) else 1
-
-
-def _model(words: list[str]) -> str:
-    if not words:
-        raise InputError("name a model: a folder, a config.json or a Hub id")
-    if len(words) > 1:
-        raise InputError(
-            f"{len(words)} words belong to no flag; give one model, join devices with commas, and "
-            "write sizes without a space"
-        )
-    return words[0]
+        print(*layout_lines(model, args.requests, layouts), sep="\n")
+    return 0 if any(each.cards for each in layouts) else 2 if refusals else 1

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from kvbudget import GiB
 from kvbudget.cli._output import printable
-from kvbudget.planning import Figure, Plan
+from kvbudget.planning import Figure, Plan, Verdict
 
 # Importing rich would take a quarter of the command's time, so these are ANSI codes.
 _BOLD, _DIM, _RED, _GREEN, _YELLOW = "1", "2", "31", "32", "33"
@@ -25,15 +25,18 @@ _PARTS = {
 }
 
 
-def plan_lines(model: str, plan: Plan, engine_title: str) -> Iterator[str]:
+def plan_lines(model: str, plan: Verdict, engine_title: str) -> Iterator[str]:
     device = f"{plan.cards} x {plan.device}" if plan.cards > 1 else plan.device
     verdict, colour = _verdict(plan)
     yield f"{printable(f'{model} on {device}, {plan.engine}')}: {_styled(verdict, colour)}"
     yield ""
-    yield from _memory_lines(plan)
-    yield ""
-    yield from _cache_lines(plan, engine_title) if plan.fits else _advice_lines(plan)
-    yield ""
+    if isinstance(plan, Plan):
+        yield from _memory_lines(plan)
+        yield ""
+        yield from _cache_lines(plan, engine_title) if plan.fits else _advice_lines(plan)
+        yield ""
+    elif plan.problem:
+        yield printable(plan.problem)
     for note in plan.notes:
         yield _styled(printable(note), _DIM)
 
@@ -74,7 +77,7 @@ def _styled(text: str, style: str) -> str:
     return f"\x1b[{style}m{text}\x1b[0m" if coloured and text else text
 
 
-def _verdict(plan: Plan) -> tuple[str, str]:
+def _verdict(plan: Verdict) -> tuple[str, str]:
     if not plan.fits:
         return "does not fit", _RED
     return ("barely fits", _YELLOW) if plan.marginal else ("fits", _GREEN)
@@ -110,7 +113,7 @@ def _row(label: str, figure: Figure, remark: str) -> str:
 
 def _cells(sizes: list[int], width: int) -> list[int]:
     """Share out the bar's cells, with at least one for each part that is not empty."""
-    cells = [max(round(width * size / sum(sizes)), size > 0) for size in sizes]
+    cells = [max(round(width * size / max(sum(sizes), 1)), size > 0) for size in sizes]
     cells[cells.index(max(cells))] += width - sum(cells)
     return cells
 
@@ -133,7 +136,7 @@ def _cache_lines(plan: Plan, engine_title: str) -> Iterator[str]:
 
 
 def _advice_lines(plan: Plan) -> Iterator[str]:
-    yield from str(plan.problem).replace(". ", ".\n").splitlines()
+    yield from printable(str(plan.problem)).replace(". ", ".\n").splitlines()
     if not plan.advice:
         yield "No change of settings was found that fits; try a larger card or smaller weights."
         return

@@ -5,20 +5,24 @@
 from kvbudget.models._fingerprint import config_fingerprint
 from kvbudget.planning._contract import Engine, Request
 from kvbudget.planning._engines import choose_engine, list_engines
+from kvbudget.planning._layouts import Layout, find_layouts
 from kvbudget.planning._plan import plan
-from kvbudget.planning._records import Advice, Cache, Figure, Memory, Plan, Stage
+from kvbudget.planning._records import Advice, Cache, Figure, Memory, Plan, Stage, Verdict
 
 __all__ = [
     "Advice",
     "Cache",
     "Engine",
     "Figure",
+    "Layout",
     "Memory",
     "Plan",
     "Request",
     "Stage",
+    "Verdict",
     "choose_engine",
     "config_fingerprint",
+    "find_layouts",
     "list_engines",
     "plan",
 ]

@@ -19,7 +19,8 @@ class Request:
 
     ``model`` is a folder, a config file or a Hub id. ``measured`` means that ``card`` was read from
     a real device, whose ``context_bytes`` then include other processes. ``offline``, ``cold``,
-    ``profile`` and ``advice`` are as for ``plan``.
+    ``profile`` and ``advice`` are as for ``plan``. ``correction_bytes`` is how much more a log
+    shows a rank to take than the estimates do; ``divide_card`` adds it.
     """
 
     model: str
@@ -30,6 +31,7 @@ class Request:
     cold: bool = True
     profile: Profile | None = None
     advice: bool = True
+    correction_bytes: int = 0
     _results: dict[Hashable, Any] = attrs.field(factory=dict)
 
     def reuse(self, function: Callable[..., _Result], *arguments: Hashable) -> _Result:

@@ -15,7 +15,7 @@ _MEMBERS = ("name", "title", "platforms", "flags", "plan")
 
 def list_engines() -> list[Engine]:
     """Give every release of every engine that loads, each engine's newest first."""
-    return [engine for releases in _loadable().values() for engine in releases]
+    return [engine for releases in engines_by_plugin().values() for engine in releases]
 
 
 def choose_engine(name: str | None, device: str | Device | None = None) -> Engine:
@@ -55,7 +55,7 @@ def _releases(plugin: str) -> Sequence[Engine]:
     return releases
 
 
-def _loadable() -> dict[str, Sequence[Engine]]:
+def engines_by_plugin() -> dict[str, Sequence[Engine]]:
     found = {}
     for plugin in ENGINES.names():
         with suppress(BackendUnavailableError):  # Its reason is given when it is asked for.
@@ -76,7 +76,9 @@ def _named(name: str) -> Engine:
 
 
 def _serving(platform: str) -> list[str]:
-    return [name for name, (newest, *_) in _loadable().items() if platform in newest.platforms]
+    return [
+        name for name, (newest, *_) in engines_by_plugin().items() if platform in newest.platforms
+    ]
 
 
 def _default(card: Card) -> Engine:
@@ -86,7 +88,7 @@ def _default(card: Card) -> Engine:
         case [only]:
             return _named(only)
         case []:
-            broken = ", ".join(sorted(set(ENGINES.names()) - set(_loadable())))
+            broken = ", ".join(sorted(set(ENGINES.names()) - set(engines_by_plugin())))
             raise UnsupportedError(
                 f"no engine serves {card.name}, whose platform is {card.platform}; install an "
                 "engine plugin that does"

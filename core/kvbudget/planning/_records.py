@@ -80,26 +80,34 @@ class Advice:
 
 
 @attrs.frozen(kw_only=True)
-class Plan:
-    """``memory`` is the tightest rank's, and ``settings`` has the engine's defaults filled in.
+class Verdict:
+    """Whether an engine starts. ``memory`` and ``cache`` are None where it did not get that far.
 
-    When the model does not fit, ``problem`` says why and ``shortfall_bytes`` by how much. When it
-    does, ``pin_args`` are the flags that fix the cache at its present size. ``cards`` counts those
-    that the whole deployment takes.
+    When it does not, ``problem`` says why and ``shortfall_bytes`` by how much, if that is known.
+    When it does, ``pin_args`` are the flags that fix the cache at its present size. ``settings``
+    has the engine's defaults filled in, and ``cards`` counts those of the whole deployment.
     """
 
     fits: bool
-    marginal: bool
+    marginal: bool = False
     device: str
     engine: str
-    settings: Mapping[str, int | float | str] = attrs.field(hash=False)
-    memory: Memory
-    cache: Cache
-    stages: tuple[Stage, ...]
-    problem: str | None
-    shortfall_bytes: int
+    settings: Mapping[str, int | float | str] = attrs.field(factory=dict, hash=False)
+    memory: Memory | None = None
+    cache: Cache | None = None
+    stages: tuple[Stage, ...] = ()
+    problem: str | None = None
+    shortfall_bytes: int = 0
     advice: tuple[Advice, ...] = ()
     pin_args: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     cards: int = 1
+
+
+@attrs.frozen(kw_only=True)
+class Plan(Verdict):
+    """A verdict with all its figures. ``memory`` is the tightest rank's."""
+
+    memory: Memory
+    cache: Cache

@@ -88,6 +88,8 @@ def divide_card(
 ) -> Memory:
     """Apply the rule at the middle and both ends of the ranges. ``cache_bytes`` overrides it."""
     total = request.card.total_bytes
+    corrected = added(estimates.non_torch, known(request.correction_bytes, "exact"))
+    estimates = estimates._replace(non_torch=corrected)
     # The cache is smallest when every cost is at its highest.
     usages = [_usage(total, utilization, estimates, end) for end in ("bytes", "high", "low")]
     budgets = [rule(usage) for usage in usages]

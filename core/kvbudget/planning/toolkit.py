@@ -9,6 +9,8 @@ from kvbudget.planning._estimates import (
     known,
 )
 from kvbudget.planning._flags import Flags, Harmless, ServeCommand, pasted_words
+from kvbudget.planning._layouts import LayoutSpace, Shape
+from kvbudget.planning._logged import LoggedStart
 from kvbudget.planning._played import profile_on_fake
 from kvbudget.planning._saved_profile import check_profile, profile_warnings
 from kvbudget.planning._search import Option, Search
@@ -30,9 +32,12 @@ __all__ = [
     "Estimates",
     "Flags",
     "Harmless",
+    "LayoutSpace",
+    "LoggedStart",
     "Option",
     "Search",
     "ServeCommand",
+    "Shape",
     "Usage",
     "added",
     "around",

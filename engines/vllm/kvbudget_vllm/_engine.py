@@ -7,12 +7,17 @@ import attrs
 
 from kvbudget.cards import Card
 from kvbudget.planning import Plan, Request
-from kvbudget.planning.toolkit import BudgetRule, Flags, as_args
+from kvbudget.planning.toolkit import BudgetRule, Flags, LayoutSpace, LoggedStart, as_args
 from kvbudget_vllm import _remarks
 from kvbudget_vllm._advice import Adviser, pin
+from kvbudget_vllm._layouts import layout_space
 from kvbudget_vllm._planner import solve
 from kvbudget_vllm._release import Release
 from kvbudget_vllm._settings import Settings
+
+_TAG = r"(?::v(?P<release>\d+\.\d+\.\d+(?:rc\d+|\.post\d+)?))?"
+# Container images whose entry point is the server, by the engine's first platform.
+_IMAGES = {"cuda": rf"(?:^|/)vllm-openai[\w-]*{_TAG}", "ascend": rf"(?:^|/)vllm-ascend{_TAG}"}
 
 
 class VllmEngine:
@@ -40,6 +45,19 @@ class VllmEngine:
             self._release, name=name, platforms=(platform,), extensible=False, **defaults
         )
         return VllmEngine(attrs.evolve(release, rule=rule or release.rule))
+
+    @property
+    def images(self) -> str | None:
+        return _IMAGES.get(self.platforms[0])
+
+    def read_log(self, text: str) -> LoggedStart | None:
+        from kvbudget_vllm._logs import is_ascend, read_log
+
+        ours = self.platforms[0] in _IMAGES and is_ascend(text) == ("ascend" in self.platforms)
+        return read_log(text) if ours else None
+
+    def layouts(self, request: Request, settings: Settings, /) -> LayoutSpace:
+        return layout_space(request, self._release.on(request.card), settings)
 
     def defaults(self, card: Card, /) -> dict[str, Any]:
         tokens, sequences = self._release.batch_defaults(card, False)

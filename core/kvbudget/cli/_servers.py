@@ -1,0 +1,131 @@
+"""From a command line, or the file that it names, to a server for each launch, card and engine."""
+
+import argparse
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import redirect_stdout, suppress
+
+import attrs
+
+from kvbudget import InputError, UnsupportedError
+from kvbudget.cards import list_cards
+from kvbudget.cli._output import print_json, warn
+from kvbudget.cli._plan_view import comparison_lines, plan_lines
+from kvbudget.cli._serve_command import NewParser, own_flags
+from kvbudget.launches import Launch, Server, read_command, read_launches
+from kvbudget.planning import Plan, Verdict, choose_engine
+
+# A comma also separates a fake's options, as in fake:24GiB,context=512MiB.
+_NEXT_DEVICE = re.compile(r",(?![^,/]*=)(?!\d{3}\b)")
+
+
+def add_server_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        f"{parser.description}. MODEL is a folder, a config.json or a Hub id. A whole serve "
+        "command or `docker run` line may be pasted."
+    )
+    parser.add_argument(
+        "--device",
+        action="append",
+        help="a card (h100-80gb), a size (24GiB) or a real device; several, with commas, are "
+        "compared",
+    )
+    parser.add_argument(
+        "--from",
+        dest="source",
+        metavar="FILE",
+        help="take the command from a script, a compose file, a Kubernetes manifest or a log",
+    )
+    parser.add_argument(
+        "--compile-cache",
+        choices=["cold", "warm"],
+        default="cold",
+        help="cold, the default, plans the first start",
+    )
+    parser.add_argument(
+        "--offline", action="store_true", help="use the defaults of the engine's Python class"
+    )
+
+
+class ServeLine:
+    """With ``--from``, the command line's own model and flags change the file's."""
+
+    def __init__(self, new_parser: NewParser, words: Sequence[str]) -> None:
+        typed = read_command(words)
+        self.args = args = own_flags(new_parser, typed.words)
+        self.launches = [typed] if args.source is None else read_launches(args.source)
+        self._changes = Launch(words=()) if args.source is None else typed
+        self._new_parser = new_parser
+
+    def servers(self, *, every_card: bool = False) -> Iterator[Server]:
+        """``every_card`` takes all that the engine serves where no device is named."""
+        for launch in self.launches:
+            engines = self.args.engine.split(",") if self.args.engine else [None]
+            listed = self.args.device or list(filter(None, [launch.device]))
+            devices = [name for each in listed for name in _NEXT_DEVICE.split(each)]
+            if every_card and not devices:
+                devices = _cards_served(list(filter(None, engines)) or launch.engines)
+            for device in devices or [None]:
+                for engine in engines:
+                    yield Server(
+                        launch, device, engine, changes=self._changes, new_parser=self._new_parser
+                    )
+
+    def answer(self, ask: Callable[[Server], Verdict]) -> int:
+        """Print each server's result, and give the exit status.
+
+        A launch fits if it does on any of the devices, and a file if all of its launches do.
+        """
+        several = len(self.launches) > 1
+        results: dict[Launch, list[tuple[Server, Verdict]]] = {}
+        refused = False
+        with redirect_stdout(sys.stderr):  # Vendor libraries print as they load.
+            for server in self.servers():
+                try:
+                    result = server, ask(server)
+                    results.setdefault(server.launch, []).append(result)
+                except (InputError, UnsupportedError) as error:
+                    if not several:
+                        raise
+                    warn(f"{server.launch.name}: {error}")
+                    refused = True
+        flat = [each for group in results.values() for each in group]
+        warn_of_ignored_flags([server for server, _ in flat])
+        if self.args.json and (several or len(flat) > 1):
+            print_json({"plans": [_as_json(*each, named=several) for each in flat]})
+        elif self.args.json:
+            print_json(_as_json(*flat[0], named=False))
+        elif flat:
+            print("\n\n".join(_text(group, named=several) for group in results.values()))
+        for server, verdict in flat:
+            subject = [server.launch.name] * several + [verdict.device] * (len(flat) > len(results))
+            for warning in verdict.warnings:
+                warn(": ".join([*subject, warning]))
+        fits = all(any(verdict.fits for _, verdict in group) for group in results.values())
+        return 2 if refused else 0 if fits else 1
+
+
+def _as_json(server: Server, verdict: Verdict, *, named: bool) -> dict[str, object]:
+    return {**({"server": server.launch.name} if named else {}), **attrs.asdict(verdict)}
+
+
+def _text(group: list[tuple[Server, Verdict]], *, named: bool) -> str:
+    (server, verdict), plans = group[0], [each for _, each in group if isinstance(each, Plan)]
+    model = "The model"
+    with suppress(InputError, UnsupportedError):  # A log may name none that can be read.
+        model = server.model
+    subject = f"{server.launch.name}: {model}" if named else model
+    if len(plans) > 1:
+        return "\n".join(comparison_lines(subject, plans))
+    return "\n".join(plan_lines(subject, verdict, server.engine.title))
+
+
+def _cards_served(engines: Sequence[str]) -> list[str]:
+    platforms = {platform for name in engines for platform in choose_engine(name).platforms}
+    return [card.key for card in list_cards() if card.platform in platforms or not engines]
+
+
+def warn_of_ignored_flags(servers: Sequence[Server]) -> None:
+    if ignored := dict.fromkeys(name for server in servers for name in server.ignored):
+        warn(f"ignored, as they do not affect memory: {' '.join(ignored)}")

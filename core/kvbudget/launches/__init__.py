@@ -1,0 +1,10 @@
+"""Servers as people keep them: pasted commands, scripts, compose files, manifests and logs.
+
+Nothing that is read here is executed.
+"""
+
+from kvbudget.launches._launch import Launch
+from kvbudget.launches._reading import read_command, read_launches
+from kvbudget.launches._server import Server
+
+__all__ = ["Launch", "Server", "read_command", "read_launches"]

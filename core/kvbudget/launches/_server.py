@@ -1,0 +1,217 @@
+"""A launch on one card under one engine."""
+
+import argparse
+import os
+import re
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import attrs
+
+from kvbudget._errors import InputError, KVBudgetError, UnsupportedError
+from kvbudget._profile import Profile
+from kvbudget._registry.catalogue import list_cards
+from kvbudget._units import GiB
+from kvbudget.launches._arguments import engine_words, shareable, shareable_variables
+from kvbudget.launches._launch import Launch
+from kvbudget.planning._cards import read_card
+from kvbudget.planning._contract import Engine, Request
+from kvbudget.planning._engines import choose_engine, engine_and_card, engines_by_plugin
+from kvbudget.planning._logged import log_alone, plan_logged
+from kvbudget.planning._records import Verdict
+
+# A card's total moves by a few tenths of a GiB with the driver.
+_TOTAL_TOLERANCE_BYTES = 0.6 * GiB
+_NO_CHANGES = Launch(words=())
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self) -> None:
+        super().__init__(add_help=False, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(message)
+
+
+class _Arguments(NamedTuple):
+    model: str | None
+    settings: dict[str, Any]
+    ignored: list[str]
+
+
+class Server:
+    """``device``, ``engine``, and the model and flags in ``changes`` override the launch's.
+
+    ``new_parser`` makes a parser of the caller's own flags, which may stand among the words.
+    ``ignored`` collects the flags that were read and leave memory alone.
+    """
+
+    def __init__(
+        self,
+        launch: Launch,
+        device: str | None = None,
+        engine: str | None = None,
+        *,
+        changes: Launch = _NO_CHANGES,
+        new_parser: Callable[[], argparse.ArgumentParser] = _Parser,
+    ) -> None:
+        self.launch = launch
+        self.device = device or _device_of(launch)
+        self.ignored: list[str] = []
+        self._engine_name, self._changes, self._new_parser = engine, changes, new_parser
+
+    @cached_property
+    def engine(self) -> Engine:
+        """The launch's own release. One that is not modelled is refused, unless it left a log."""
+        series = _series(self.launch.release or "")
+        if self._engine_name or not (self._plugin and series):
+            return self._newest
+        releases = engines_by_plugin()[self._plugin]
+        known = [each for each in releases if _series(each.name) <= series]
+        if self.launch.logged or (known and _series(known[0].name) == series):
+            return known[0] if known else releases[-1]
+        raise UnsupportedError(
+            f"the image has {self._plugin} {self.launch.release}, which is not modelled; --engine "
+            f"takes {', '.join(each.name for each in releases)}"
+        )
+
+    @property
+    def model(self) -> str:
+        model = self._changed.model or self._own.model
+        if model is None:
+            raise InputError("name a model: a folder, a config.json or a Hub id")
+        return model
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self._own.settings | self._changed.settings
+
+    @property
+    def environment(self) -> Mapping[str, str]:
+        variables = {**self.launch.variables, **self._changes.variables}
+        return attrs.evolve(self.launch, variables=variables).environment(os.environ)
+
+    def plan(
+        self, *, offline: bool = False, cold: bool = True, profile: Profile | None = None
+    ) -> Verdict:
+        """Give a ``Plan``; or, from a log of a start that cannot be planned, what the log shows."""
+        logged = self.launch.logged
+        try:
+            if logged and self.device is None:
+                raise InputError("the log does not show the card; name it with --device")
+            engine, card, measured = engine_and_card(self.engine, self.device)
+            request = Request(
+                model=self.model,
+                card=card,
+                measured=measured,
+                environment=self.environment,
+                offline=offline,
+                cold=cold,
+                profile=profile,
+            )
+            if logged:
+                settings = self._own.settings, self._changed.settings
+                result = plan_logged(engine, request, logged, *settings)
+            else:
+                result = engine.plan(request, engine.flags.read(self.settings))
+        except (InputError, UnsupportedError) as error:
+            message = self.launch.without_secrets(self._changes.without_secrets(str(error)))
+            if logged and not self._changed.settings:
+                name = "-".join(filter(None, [self._plugin, self.launch.release]))
+                return log_alone(name, logged, type(error)(message))
+            if isinstance(error, UnsupportedError) and "?" not in message:
+                message += self._dry_run_hint()
+            raise type(error)(message) from None
+        return attrs.evolve(result, warnings=(*self._warnings(), *result.warnings))
+
+    @cached_property
+    def _plugin(self) -> str | None:
+        """Of the engines that the command could mean, the one that suits the card."""
+        names = self.launch.engines
+        if len(names) < 2:
+            return next(iter(names), None)
+        card, _ = read_card(self.device)
+        suited = [name for name in names if card.platform in choose_engine(name).platforms]
+        return card.engine if card.engine in suited else next(iter(suited), None)
+
+    @cached_property
+    def _newest(self) -> Engine:
+        return choose_engine(self._engine_name or self._plugin, self.device)
+
+    @cached_property
+    def _own(self) -> _Arguments:
+        return self._read(self.launch)
+
+    @cached_property
+    def _changed(self) -> _Arguments:
+        return self._read(self._changes) if self._changes.words else _Arguments(None, {}, [])
+
+    def _read(self, launch: Launch) -> _Arguments:
+        parser, flags = self._new_parser(), self.engine.flags
+        parser.add_argument("--model", help=argparse.SUPPRESS)
+        command = flags.parse(parser, engine_words(launch, flags))
+        if len(command.words) > 1:
+            raise InputError(
+                f"{len(command.words)} words belong to no flag; give one model, join devices with "
+                "commas, and write sizes without a space"
+            )
+        self.ignored += command.ignored
+        model = next(iter(command.words), command.own.model)
+        return _Arguments(model and _on_host(launch, model), command.settings, command.ignored)
+
+    def _warnings(self) -> Iterator[str]:
+        yield from self.launch.notes
+        release = self.launch.release
+        if release and _series(release) != _series(self.engine.name):
+            yield f"The release is {release}, but blocks and advice follow {self.engine.name}."
+
+    def _dry_run_hint(self) -> str:
+        """The command that starts the engine itself on fake cards, without any secret."""
+        try:
+            engine, card, _ = engine_and_card(self._newest, self.device)
+            both = [
+                each
+                for one in (self.launch, self._changes)
+                for each in engine_words(one, engine.flags)
+            ]
+            _, words = self._new_parser().parse_known_args(shareable(both, engine.flags))
+        except KVBudgetError:
+            return ""
+        if card.platform not in getattr(engine, "dry_run_platforms", ()):
+            return ""
+        exact = self.launch.release and not self._engine_name
+        words += ["--engine", f"{self._plugin}-{self.launch.release}" if exact else engine.name]
+        words += ["--device", self.device] if self.device else []
+        variables = shareable_variables({**self.launch.variables, **self._changes.variables})
+        command = " ".join([*variables, "kvbudget dry-run", shlex.join(words)])
+        return f". The engine itself can answer: {command}"
+
+
+def _on_host(launch: Launch, model: str) -> str:
+    """A relative path is tried from the present folder, and then from the file's."""
+    model = launch.on_host(model)
+    beside = str(Path(launch.folder, model))
+    return beside if not os.path.lexists(model) and os.path.lexists(beside) else model
+
+
+def _device_of(launch: Launch) -> str | None:
+    """The card that the launch names, or else the one of the size that its log shows."""
+    total = launch.logged and launch.logged.total_bytes
+    if launch.device or not total:
+        return launch.device
+    platforms = [each for name in launch.engines for each in choose_engine(name).platforms]
+    gaps = {
+        card.key: abs(card.total_bytes - total)
+        for card in list_cards()
+        if card.platform in platforms
+    }
+    nearest = min(gaps, key=gaps.__getitem__, default="")
+    return nearest if nearest and gaps[nearest] < _TOTAL_TOLERANCE_BYTES else str(total)
+
+
+def _series(version: str) -> tuple[int, ...]:
+    found = re.search(r"(\d{1,6})\.(\d{1,6})", version)
+    return tuple(map(int, found.groups())) if found else ()

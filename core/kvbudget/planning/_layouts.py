@@ -1,0 +1,227 @@
+"""The fewest cards that hold a number of requests."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import attrs
+
+from kvbudget._errors import InputError, UnsupportedError
+from kvbudget._units import ceil_div
+from kvbudget.planning._contract import Engine, Request
+from kvbudget.planning._engines import engine_and_card
+from kvbudget.planning._records import Plan
+from kvbudget.planning._settings import as_args, read_count
+from kvbudget.protocols import Device
+
+Changes = Mapping[str, Any]
+MOST_CARDS = 4096
+_ROOMY_CARD_BYTES = 1 << 44
+
+
+class Shape(NamedTuple):
+    """One way to split a server over ``cards``, which then has so many ``caches`` of its own."""
+
+    changes: Changes
+    cards: int
+    caches: int = 1
+
+
+class LayoutSpace(NamedTuple):
+    """What an engine's ``layouts(request, settings)`` offers to the search.
+
+    ``replan`` plans with changed settings, on the request's card or another. ``servers`` begins
+    with the smallest. ``limit`` gives the changes that cap a cache at so many running requests, and
+    ``replicate`` those that run so many replicas from one command, or None where that takes
+    separate servers. ``lossy`` changes trade accuracy for memory.
+    """
+
+    replan: Callable[[Request, Changes], Plan]
+    servers: Sequence[Shape]
+    limit: Callable[[int], Changes]
+    replicate: Callable[[int], Changes | None] = lambda count: None
+    lossy: Sequence[Changes] = ()
+
+
+@attrs.frozen(kw_only=True)
+class Layout:
+    """``servers`` started with ``args`` appended take ``cards`` in all, and hold ``requests``.
+
+    Each of the ``replicas`` has a cache of its own. ``lossy`` has those of the flags that trade
+    accuracy for memory, and ``marginal`` means that the low end of the estimates would hold too
+    few. Where no layout holds the requests, ``cards`` is None and ``problem`` says why.
+    """
+
+    device: str
+    engine: str
+    cards: int | None = None
+    servers: int = 0
+    replicas: int = 0
+    requests: int = 0
+    max_model_len: int | None = None
+    args: tuple[str, ...] = ()
+    lossy: tuple[str, ...] = ()
+    marginal: bool = False
+    problem: str | None = None
+
+
+def find_layouts(
+    model: str | os.PathLike[str],
+    devices: Sequence[str | Device | None],
+    requests: int,
+    *,
+    engine: str | Engine | None = None,
+    offline: bool = False,
+    cold: bool = True,
+    environment: Mapping[str, str] | None = None,
+    **settings: Any,
+) -> list[Layout]:
+    """Give each device's fewest cards that hold so many full-length requests at once.
+
+    A lossy layout follows where it takes fewer. Only memory is considered, not speed. The other
+    arguments are as for ``plan``; a parallel size that is given stays as it is.
+    """
+    try:
+        requests = read_count(1 << 24)(requests)
+    except InputError as error:
+        raise InputError(f"--requests {error}") from None
+    layouts: list[Layout] = []
+    errors = []
+    request = None
+    for device in [devices] if isinstance(devices, str) else devices:
+        chosen, card, measured = engine_and_card(engine, device)
+        if not hasattr(chosen, "layouts"):
+            raise UnsupportedError(f"{chosen.name} cannot search layouts; drop --requests")
+        # Evolving one request lets every card reuse the files and the start-ups that were played.
+        request = request or Request(
+            model=os.fspath(model),
+            card=card,
+            environment=os.environ if environment is None else environment,
+            offline=offline,
+            cold=cold,
+            advice=False,
+        )
+        request = attrs.evolve(request, card=card, measured=measured)
+        unanswered = Layout(device=card.name, engine=chosen.name)
+        try:
+            space = chosen.layouts(request, chosen.flags.read(settings))
+            layouts += _on_card(request, space, requests, unanswered)
+        except (InputError, UnsupportedError) as error:
+            errors.append(error)
+            layouts.append(attrs.evolve(unanswered, problem=str(error)))
+    if errors and len(errors) == len(layouts):
+        raise errors[0]
+    return layouts
+
+
+def _on_card(request: Request, space: LayoutSpace, wanted: int, blank: Layout) -> Iterator[Layout]:
+    best = _Search(request, space, {}, wanted, blank).fewest(MOST_CARDS + 1)
+    largest = max(server.cards for server in space.servers)
+    yield best or attrs.evolve(
+        blank, problem=f"no servers of up to {largest} cards, {MOST_CARDS:,} in all, hold them"
+    )
+    for lossy in space.lossy:
+        try:
+            below = best.cards if best and best.cards else MOST_CARDS + 1
+            other = _Search(request, space, lossy, wanted, blank).fewest(below)
+        except (InputError, UnsupportedError):
+            continue
+        if other:
+            yield other
+
+
+class _Search:
+    def __init__(
+        self, request: Request, space: LayoutSpace, lossy: Changes, wanted: int, blank: Layout
+    ) -> None:
+        self._request, self._space, self._lossy = request, space, lossy
+        self._wanted, self._blank = wanted, blank
+        self._plans: dict[frozenset[tuple[str, Any]], Plan | None] = {}
+        self._first_refusal: InputError | UnsupportedError | None = None
+
+    def fewest(self, below: int) -> Layout | None:
+        """Try card counts upwards. Of equals, the engine's earlier server wins."""
+        bounds = self._least_counts()
+        waiting = {number: count for number, count in enumerate(bounds) if count}
+        servers = self._space.servers
+        while waiting:
+            number = min(waiting, key=lambda each: waiting[each] * servers[each].cards)
+            server, count = servers[number], waiting.pop(number)
+            if count * server.cards >= below:
+                break
+            if layout := self._layout(server, count):
+                return layout
+            # A cache is at its largest beside the smallest batch.
+            if most := self._held(self._plan(server, 1)):
+                waiting[number] = max(count + 1, ceil_div(self._wanted, most * server.caches))
+        if self._first_refusal and not any(self._plans.values()):
+            raise self._first_refusal
+        return None
+
+    def _least_counts(self) -> list[int]:
+        """Bound each server's count from below, or give 0 where its cards lack room for weights.
+
+        Splitting a model shrinks neither its weights nor a request's cache in all.
+        """
+        request, servers = self._request, self._space.servers
+        roomy = attrs.evolve(
+            request, card=attrs.evolve(request.card, total_bytes=_ROOMY_CARD_BYTES)
+        )
+        try:
+            whole = self._space.replan(roomy, {**servers[0].changes, **self._lossy})
+        except (InputError, UnsupportedError):
+            whole = None
+        if whole is None or whole.cards > 1 or whole.memory.kv_cache.basis == "given":
+            return [1] * len(servers)
+        # Recurrent state sets the block size, so splitting it can leave less of a block unused.
+        held = 0 if whole.cache.state_bytes else whole.cache.resident_requests
+        request_bytes = max(1, whole.memory.kv_cache.bytes // (held + 2) if held else 0)
+        usable = request.card.total_bytes - (request.card.context_bytes or 0)
+        most = [
+            (server.cards * usable - whole.memory.weights.low) // request_bytes
+            for server in servers
+        ]
+        return [ceil_div(self._wanted, each + 1) if each >= 0 else 0 for each in most]
+
+    def _plan(self, server: Shape, limit: int | None) -> Plan | None:
+        changes = {**server.changes, **self._lossy, **(self._space.limit(limit) if limit else {})}
+        key = frozenset(changes.items())
+        if key not in self._plans:
+            try:
+                self._plans[key] = self._space.replan(self._request, changes)
+            except (InputError, UnsupportedError) as error:
+                self._first_refusal = self._first_refusal or error
+                self._plans[key] = None
+        return self._plans[key]
+
+    @staticmethod
+    def _held(plan: Plan | None) -> int:
+        return plan.cache.resident_requests if plan and plan.fits else 0
+
+    def _layout(self, server: Shape, count: int) -> Layout | None:
+        """Keep the engine's own limit on requests if that will do, and otherwise set it."""
+        replicas = count * server.caches
+        each = ceil_div(self._wanted, replicas)
+        if self._held(self._plan(server, 1)) < each:
+            return None
+        for limit in (None, each):
+            plan = self._plan(server, limit)
+            held = min(self._held(plan), int(plan.settings["max_num_seqs"])) if plan else 0
+            if plan and held >= each:
+                break
+        else:
+            return None
+        together = self._space.replicate(count) if count > 1 else None
+        limited = self._space.limit(limit) if limit else {}
+        cache = plan.memory.kv_cache
+        return attrs.evolve(
+            self._blank,
+            cards=count * server.cards,
+            servers=1 if together else count,
+            replicas=replicas,
+            requests=held * replicas,
+            max_model_len=int(plan.settings["max_model_len"]),
+            args=as_args({**server.changes, **(together or {}), **limited, **self._lossy}),
+            lossy=as_args(self._lossy),
+            marginal=plan.marginal or self._held(plan) * cache.low < each * cache.bytes,
+        )
