@@ -9,6 +9,9 @@ _METHODS = {
     Capability.RESERVED: ("reserved",),
     Capability.RAW_ALLOCATION: ("malloc", "free"),
     Capability.ALLOCATOR_STATS: ("allocator_stats", "reset_peaks"),
+    Capability.PEAK_RESET: ("reset_peaks",),
+    Capability.RESET_NOTICE: ("before_reset",),
+    Capability.LIMITS: ("memory_limits",),
     Capability.CACHED_ALLOCATION: ("allocate", "release"),
     Capability.EMPTY_CACHE: ("empty_cache",),
     Capability.SYNCHRONIZE: ("synchronize",),
@@ -23,6 +26,7 @@ _METHODS = {
 }
 # No method shows that a device is simulated, and many have an `observe` of their own.
 _DECLARED = (Capability.OBSERVATION, Capability.SIMULATED)
+_ABOUT_PEAKS = (Capability.PEAK_RESET, Capability.RESET_NOTICE)
 
 
 def why_missing(device: object, capability: Capability) -> str | None:
@@ -34,6 +38,8 @@ def why_missing(device: object, capability: Capability) -> str | None:
         return str(declared[capability])
     if capability in _DECLARED and capability not in _declared(device):
         return "it does not declare it"
+    if capability in _ABOUT_PEAKS and (reason := why_missing(device, Capability.ALLOCATOR_STATS)):
+        return reason
     for method in _METHODS[capability]:
         # A mock invents every attribute, so one that is neither on the class nor on the instance
         # counts only for a wrapper that passes on a real device's missing_capabilities.

@@ -21,14 +21,46 @@ def size_field(**options: Any) -> Any:
     return attrs.field(validator=validate, **options)
 
 
+def text_field(**options: Any) -> Any:
+    """An attrs field of text, or None."""
+    is_text = attrs.validators.optional(attrs.validators.instance_of(str))
+    return attrs.field(default=None, validator=is_text, **options)
+
+
 @attrs.frozen(kw_only=True)
 class AllocatorStats:
-    """A caching allocator's counters, read at one moment."""
+    """An allocator's counters, read at one moment. Those that it does not keep are None.
+
+    ``released_bytes`` adds up every block that was ever released, and ``refusals`` counts the
+    allocations that ran out of memory.
+    """
 
     allocated_bytes: int
     reserved_bytes: int
     peak_allocated_bytes: int
-    peak_reserved_bytes: int
+    peak_reserved_bytes: int | None = None
+    released_bytes: int | None = attrs.field(default=None, eq=False)
+    refusals: int | None = attrs.field(default=None, eq=False)
+
+
+@attrs.frozen(kw_only=True)
+class MemoryLimits:
+    """Why a process cannot allocate all that is free.
+
+    The allocator refuses to reserve more than ``most_reserved_bytes``, and ``margin_bytes`` has to
+    stay free. A large request grows by up to ``padding_bytes``, and then takes whole pages of
+    ``page_bytes``. ``quota`` names a limit that ``mem_get_info`` has already taken from free
+    memory, such as "the cgroup's limit of 8.00 GiB".
+    """
+
+    most_reserved_bytes: int | None = size_field(default=None)
+    margin_bytes: int = size_field(default=0)
+    page_bytes: int = size_field(default=1)
+    padding_bytes: int = size_field(default=0)
+    quota: str | None = text_field()
+
+    def __attrs_post_init__(self) -> None:
+        checked_bytes(self.page_bytes, "page_bytes", least=1)
 
 
 @attrs.frozen(kw_only=True)
@@ -44,7 +76,10 @@ class DeviceInfo:
 
 @attrs.frozen(kw_only=True)
 class Snapshot:
-    """One reading of a device. Whatever the device cannot measure is None."""
+    """One reading of a device. Whatever the device cannot measure is None.
+
+    ``released_bytes`` and ``identity`` serve to vet a baseline, and do not make readings unequal.
+    """
 
     free_bytes: int = size_field()
     total_bytes: int = size_field()
@@ -53,6 +88,8 @@ class Snapshot:
     peak_allocated_bytes: int | None = size_field(default=None)
     peak_reserved_bytes: int | None = size_field(default=None)
     process_bytes: int | None = size_field(default=None)
+    released_bytes: int | None = size_field(default=None, eq=False)
+    identity: str | None = text_field(eq=False)
 
     def __attrs_post_init__(self) -> None:
         if self.free_bytes > self.total_bytes:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from kvbudget._records import AllocatorStats, DeviceInfo
+from kvbudget._records import AllocatorStats, DeviceInfo, MemoryLimits
 
 __all__ = [
     "AllocatorStatistics",
@@ -24,10 +24,12 @@ __all__ = [
     "GraphCapture",
     "Identity",
     "LimitedDevice",
+    "Limits",
     "Observation",
     "ProcessAccounting",
     "RawAllocation",
     "ReservedMemory",
+    "ResetNotice",
     "Synchronization",
     "TorchAccess",
 ]
@@ -60,7 +62,20 @@ class AllocatorStatistics(Protocol):
         """Return the counters, all read at one moment."""
 
     def reset_peaks(self) -> None:
-        """Set each peak to its counter's current value."""
+        """Set each peak to its counter's current value.
+
+        This is the ``peak_reset`` capability. Leave it out where the peak cannot be reset.
+        """
+
+
+class ResetNotice(Protocol):
+    def before_reset(self, callback: Callable[[], object], /) -> AbstractContextManager[None]:
+        """Enter a block in which ``callback`` runs just before any code resets the peaks."""
+
+
+class Limits(Protocol):
+    def memory_limits(self) -> MemoryLimits:
+        """Say what, at this moment, keeps the process from allocating all that is free."""
 
 
 class CachedAllocation(Protocol):
@@ -116,8 +131,10 @@ class Observation(Protocol):
     def observe(self, callback: Callable[[Any], object], /) -> AbstractContextManager[None]:
         """Enter a block in which ``callback`` gets an event after each of this process's calls.
 
-        An event has ``nbytes`` and a ``kind``, which is ``"reading"`` or ``"close"`` for a call
-        that changed no memory of this process. The device must also declare the capability.
+        An event has ``nbytes`` and a ``kind``. The kinds ``"allocate"``, ``"release"``,
+        ``"malloc"`` and ``"free"`` also have the ``handle``. ``"refusal"`` is a call that ran out
+        of memory, and ``"reading"`` or ``"close"`` one that changed no memory of this process.
+        The device must also declare the capability.
         """
 
 
@@ -127,6 +144,9 @@ class Capability(enum.StrEnum):
     RESERVED = "reserved"
     RAW_ALLOCATION = "raw_allocation"
     ALLOCATOR_STATS = "allocator_stats"
+    PEAK_RESET = "peak_reset"
+    RESET_NOTICE = "reset_notice"
+    LIMITS = "limits"
     CACHED_ALLOCATION = "cached_allocation"
     EMPTY_CACHE = "empty_cache"
     SYNCHRONIZE = "synchronize"
