@@ -22,10 +22,10 @@ from kvbudget._measuring.peaks import watch_peaks
 from kvbudget._measuring.profiling import graph_cost, profile
 from kvbudget._measuring.readings import snapshot
 from kvbudget._profile import Profile
-from kvbudget._ranks import Agreement, agree_on_blocks
 from kvbudget._records import AllocatorStats, DeviceInfo, MemoryLimits, Snapshot
 from kvbudget._registry.devices import BackendStatus, list_backends, open_device, use_device
-from kvbudget._startup_lock import startup_lock
+from kvbudget._sharing.ranks import Agreement, agree_on_blocks
+from kvbudget._sharing.startup_lock import startup_lock
 from kvbudget._units import GiB, KiB, MiB, format_size, parse_size
 from kvbudget.protocols import Capability, DeviceMemoryBackend
 

@@ -8,7 +8,7 @@ from kvbudget.protocols import Capability
 _METHODS = {
     Capability.RESERVED: ("reserved",),
     Capability.RAW_ALLOCATION: ("malloc", "free"),
-    Capability.ALLOCATOR_STATS: ("allocator_stats", "reset_peaks"),
+    Capability.ALLOCATOR_STATS: ("allocator_stats",),
     Capability.PEAK_RESET: ("reset_peaks",),
     Capability.RESET_NOTICE: ("before_reset",),
     Capability.LIMITS: ("memory_limits",),

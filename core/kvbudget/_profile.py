@@ -6,7 +6,7 @@ from typing import Any, Literal
 import attrs
 
 from kvbudget import _storage
-from kvbudget._records import Snapshot, size_field
+from kvbudget._records import MemoryLimits, Snapshot, as_notes, size_field
 
 _is_snapshot = attrs.validators.instance_of(Snapshot)
 
@@ -26,17 +26,31 @@ class Profile:
     ``baseline`` was read before the weights loaded, ``before`` after they had, and ``after`` once
     the workload had run; its peaks are the workload's own. A quantity that the device cannot
     measure is None.
+
+    ``headroom_bytes`` must be free for the batch to run again. ``cached_bytes`` is the part of
+    ``consumed_bytes`` that the batch left in a cache that cannot be emptied, and will use again.
+    ``preloaded_bytes`` was held outside the allocator with no baseline, and budgets charge it.
+    Where an earlier peak hid the batch's own, ``peak_bound_bytes`` is that earlier peak.
+    ``notes`` says what the readings could not settle.
     """
 
     baseline: Snapshot = attrs.field(validator=_is_snapshot)
     before: Snapshot = attrs.field(validator=_is_snapshot)
     after: Snapshot = attrs.field(validator=_is_snapshot)
     warmup_peak_increase_bytes: int | None = size_field(default=None)
+    headroom_bytes: int | None = size_field(default=None)
+    cached_bytes: int = size_field(default=0)
+    preloaded_bytes: int = size_field(default=0)
+    peak_bound_bytes: int | None = size_field(default=None)
+    limits: MemoryLimits = attrs.field(
+        default=MemoryLimits(), validator=attrs.validators.instance_of(MemoryLimits)
+    )
+    notes: tuple[str, ...] = attrs.field(default=(), converter=as_notes)
     _labels: tuple[tuple[str, str], ...] = attrs.field(factory=dict, converter=_label_pairs)
 
     @property
     def labels(self) -> dict[str, str]:
-        """The caller's notes on what was profiled, such as the model and the batch."""
+        """The caller's record of what was profiled, such as the model and the batch."""
         return dict(self._labels)
 
     @property
@@ -85,24 +99,25 @@ class Profile:
         return self.baseline.free_bytes - self.after.free_bytes - self.consumed_bytes
 
     def to_json(self) -> str:
-        readings = {name: attrs.asdict(getattr(self, name)) for name in _READINGS}
-        rest = {"warmup_peak_increase_bytes": self.warmup_peak_increase_bytes}
-        return _storage.to_json("profile", {**readings, **rest, "labels": self.labels})
+        fields = attrs.asdict(self)
+        del fields["_labels"]
+        return _storage.to_json("profile", fields | {"labels": self.labels})
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Profile":
         def build(**fields: Any) -> Profile:
-            fields |= {name: Snapshot(**fields[name]) for name in _READINGS if name in fields}
-            return cls(**fields)
+            parts = {name: kind(**fields[name]) for name, kind in _PARTS.items() if name in fields}
+            return cls(**fields | parts)
 
         return _storage.from_json("profile", text, build)
 
     def save(self, path: _storage.StrPath) -> None:
-        _storage.save(path, self.to_json())
+        """Write a new file, or replace a saved profile. Any other file is refused."""
+        _storage.save(path, "profile", self.to_json())
 
     @classmethod
     def load(cls, path: _storage.StrPath) -> "Profile":
         return _storage.load(path, cls.from_json)
 
 
-_READINGS = ("baseline", "before", "after")
+_PARTS = {"baseline": Snapshot, "before": Snapshot, "after": Snapshot, "limits": MemoryLimits}

@@ -1,5 +1,6 @@
 """Inert, frozen readings of a device."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import attrs
@@ -25,6 +26,10 @@ def text_field(**options: Any) -> Any:
     """An attrs field of text, or None."""
     is_text = attrs.validators.optional(attrs.validators.instance_of(str))
     return attrs.field(default=None, validator=is_text, **options)
+
+
+def as_notes(notes: Iterable[str]) -> tuple[str, ...]:
+    return (notes,) if isinstance(notes, str) else tuple(map(str, notes))
 
 
 @attrs.frozen(kw_only=True)

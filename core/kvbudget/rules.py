@@ -1,7 +1,7 @@
 """The rules by which engines size a KV cache, as pure functions of integer bytes.
 
-Results are signed: a shortfall is negative. ``kvbudget.kv_budget`` applies the first two rules to
-a profile.
+Results are signed: a shortfall is negative. ``kvbudget.kv_budget`` applies a rule to a profile,
+and gives all its terms.
 """
 
 import math
@@ -10,6 +10,8 @@ from kvbudget._errors import InputError
 from kvbudget._units import GiB
 
 __all__ = ["additive", "after_warmup", "default", "fraction_of_remaining", "requested"]
+
+MARGIN_FLOOR_BYTES = GiB
 
 
 def _checked_share(share: float, name: str) -> float:
@@ -52,17 +54,21 @@ def after_warmup(
     free_bytes: int,
     transient_bytes: int,
     reserved_growth_bytes: int = 0,
-    margin_floor_bytes: int = GiB,
+    margin_floor_bytes: int = MARGIN_FLOOR_BYTES,
 ) -> int:
     """vLLM 0.35's sizing after warm-up and graph capture, before vLLM clamps it at zero.
 
     KV memory that is already mapped counts in ``free_bytes``, not in ``consumed_bytes``.
     ``reserved_growth_bytes`` is the most that the allocator's reservation grew in one warm-up
-    step. ROCm's margin floor is 3 GiB.
+    step. The margin's floor depends on the platform.
     """
-    margin = max(margin_floor_bytes, transient_bytes * 3 // 4)
+    margin = warmup_margin(transient_bytes, margin_floor_bytes)
     room = min(requested_bytes - consumed_bytes, free_bytes - margin)
     return room - max(transient_bytes, reserved_growth_bytes)
+
+
+def warmup_margin(transient_bytes: int, floor_bytes: int) -> int:
+    return max(floor_bytes, transient_bytes * 3 // 4)
 
 
 def fraction_of_remaining(*, free_bytes: int, transient_bytes: int, fraction: float) -> int:

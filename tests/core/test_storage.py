@@ -53,7 +53,7 @@ def test_format_1_still_opens():
     [
         (lambda text: text[:40], "not valid JSON"),
         (lambda text: "[]", "not a saved"),
-        (lambda text: json.dumps(json.loads(text) | {"format_version": 2}), "upgrade kvbudget"),
+        (lambda text: json.dumps(json.loads(text) | {"format_version": 3}), "upgrade kvbudget"),
         (lambda text: text.replace("total_bytes", "total"), "damaged"),
         (lambda text: text.replace(str(24 * GiB), '"24"'), "damaged"),
     ],

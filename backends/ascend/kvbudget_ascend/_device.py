@@ -10,12 +10,14 @@ from typing import Any
 
 import attrs
 
-from kvbudget import BackendUnavailableError, CapabilityError, DeviceInfo
+from kvbudget import BackendUnavailableError, CapabilityError, DeviceInfo, GiB, MemoryLimits, MiB
 from kvbudget.torch_backend import RawDriver, TorchDevice
 from kvbudget_ascend._dcmi import open_process_table
 
 _ACL_MEM_MALLOC_HUGE_FIRST = 0
 _ACL_RT_THREAD_LEVEL = 0
+# torch_npu pads each request and aligns large blocks, which can cost one more page.
+_PADDING_BYTES = 2 * MiB
 
 
 class AscendDevice(TorchDevice):
@@ -55,6 +57,11 @@ class AscendDevice(TorchDevice):
             return super().identity()
         except CapabilityError:  # Older drivers have no UUIDs.
             return f"ascend-{self._logical_id()}"
+
+    def memory_limits(self) -> MemoryLimits:
+        limits = attrs.evolve(super().memory_limits(), padding_bytes=_PADDING_BYTES)
+        huge_pages = re.search(r"page_size\s*:\s*1g", self.allocator_settings())
+        return attrs.evolve(limits, page_bytes=GiB) if huge_pages else limits
 
     def open_driver(self) -> RawDriver:
         acl = ctypes.CDLL("libascendcl.so")

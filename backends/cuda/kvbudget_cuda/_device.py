@@ -13,9 +13,21 @@ from typing import Any
 
 import attrs
 
-from kvbudget import BackendUnavailableError, CapabilityError, DeviceInfo
+from kvbudget import (
+    BackendUnavailableError,
+    Capability,
+    CapabilityError,
+    DeviceInfo,
+    MemoryLimits,
+    MiB,
+    format_size,
+)
 from kvbudget.torch_backend import RawDriver, TorchDevice
+from kvbudget_cuda._cgroup import Quota, tightest_quota
 from kvbudget_cuda._nvml import open_process_table
+
+# Windows starts to move allocations to host memory about this far short of the total.
+_WSL_MARGIN_BYTES = 512 * MiB
 
 
 class CudaDevice(TorchDevice):
@@ -29,7 +41,7 @@ class CudaDevice(TorchDevice):
         if _under_wsl():
             warnings.warn(
                 "under WSL, allocations past the card's memory spill into host memory and run "
-                "several times slower instead of failing; keep a reserve of 512 MiB or more",
+                "several times slower instead of failing; budgets leave 512 MiB free against that",
                 RuntimeWarning,
                 stacklevel=1,
             )
@@ -56,11 +68,17 @@ class CudaDevice(TorchDevice):
     def mem_get_info(self) -> tuple[int, int]:
         free, total = super().mem_get_info()
         if self._shares_host_memory:
-            import psutil
-
-            # The runtime counts the page cache as used, though the kernel gives it up on demand.
-            free = min(psutil.virtual_memory().available, total)
+            free = min(self._host_room()[0], total)
         return free, total
+
+    def memory_limits(self) -> MemoryLimits:
+        limits = super().memory_limits()
+        if _under_wsl():
+            return attrs.evolve(limits, margin_bytes=_WSL_MARGIN_BYTES)
+        if self._shares_host_memory and (quota := self._host_room()[1]):
+            limit = format_size(quota.limit_bytes)
+            return attrs.evolve(limits, quota=f"the cgroup's memory limit of {limit}")
+        return limits
 
     def open_driver(self) -> RawDriver:
         if _under_rocm():
@@ -81,6 +99,21 @@ class CudaDevice(TorchDevice):
         if _under_wsl():
             raise CapabilityError("under WSL, Windows manages the memory and NVML cannot see it")
         return open_process_table(f"GPU-{self.identity()}")
+
+    def _host_room(self) -> tuple[int, Quota | None]:
+        """What the host has for this process, and the cgroup's quota if that is what limits it."""
+        import psutil
+
+        # The runtime counts the page cache as used, though the kernel gives it up on demand.
+        available = psutil.virtual_memory().available
+        if (quota := tightest_quota()) is None:
+            return available, None
+        room = quota.limit_bytes - quota.used_bytes
+        if Capability.RESERVED not in self.missing_capabilities():
+            # A driver may not charge its memory to the cgroup, which then shows less than that.
+            reserved = self.reserved()
+            room -= reserved if reserved > quota.used_bytes else 0
+        return (max(0, room), quota) if room < available else (available, None)
 
     @cached_property
     def _shares_host_memory(self) -> bool:

@@ -18,8 +18,8 @@ def snapshot(device: Device, *, settle: bool = True, own_usage: bool = True) -> 
     """Read the device.
 
     First collect garbage, wait for queued work and empty the allocator's cache, unless ``settle``
-    is false. ``own_usage=False`` skips the driver's per-process query. Both are slow, and a
-    baseline needs both.
+    is false. ``own_usage=False`` skips the driver's queries for this process's usage and for the
+    device's identity. Both are slow, and a baseline needs both.
     """
     capable: Any = device
     if not hasattr(device, "mem_get_info"):
@@ -27,26 +27,40 @@ def snapshot(device: Device, *, settle: bool = True, own_usage: bool = True) -> 
     if settle:
         settle_device(device)
     free, total = device.mem_get_info()
-    process = None
-    if own_usage and supports(device, Capability.PROCESS_ACCOUNTING):
-        process = capable.process_bytes()
-    if not supports(device, Capability.ALLOCATOR_STATS):
+    process = identity = None
+    if own_usage:
+        identity = _identity(device)
+        if supports(device, Capability.PROCESS_ACCOUNTING):
+            process = capable.process_bytes()
+    if supports(device, Capability.ALLOCATOR_STATS):
+        stats = capable.allocator_stats()
+        reserved = stats.reserved_bytes
+    else:
+        stats = None
         reserved = capable.reserved() if supports(device, Capability.RESERVED) else None
-        return Snapshot(
-            free_bytes=free, total_bytes=total, reserved_bytes=reserved, process_bytes=process
-        )
-    stats = capable.allocator_stats()
-    if process is not None and process < stats.reserved_bytes:
+    if process is not None and process < (reserved or 0):
         process = None  # In a container the driver may charge this process nothing.
     return Snapshot(
         free_bytes=free,
         total_bytes=total,
-        reserved_bytes=stats.reserved_bytes,
-        allocated_bytes=stats.allocated_bytes,
-        peak_allocated_bytes=stats.peak_allocated_bytes,
-        peak_reserved_bytes=stats.peak_reserved_bytes,
+        reserved_bytes=reserved,
+        allocated_bytes=stats and stats.allocated_bytes,
+        peak_allocated_bytes=stats and stats.peak_allocated_bytes,
+        peak_reserved_bytes=stats and stats.peak_reserved_bytes,
         process_bytes=process,
+        released_bytes=stats and stats.released_bytes,
+        identity=identity,
     )
+
+
+def _identity(device: Any) -> str | None:
+    """Without a name that every process shares, torch's tells this process's devices apart."""
+    if supports(device, Capability.IDENTITY):
+        return str(device.identity())
+    if supports(device, Capability.TORCH) and not supports(device, Capability.SIMULATED):
+        with device.torch_device() as name:
+            return str(name)
+    return None
 
 
 @contextmanager

@@ -1,12 +1,17 @@
 """One device, reached through its torch module."""
 
 import os
+import re
+import sys
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, ClassVar
+
+import attrs
 
 from kvbudget._capabilities import require
 from kvbudget._errors import (
@@ -15,8 +20,9 @@ from kvbudget._errors import (
     DeviceError,
     DeviceOutOfMemoryError,
 )
-from kvbudget._records import AllocatorStats, DeviceInfo
-from kvbudget._units import checked_bytes, format_size
+from kvbudget._measuring.hooks import calling_first
+from kvbudget._records import AllocatorStats, DeviceInfo, MemoryLimits
+from kvbudget._units import MiB, checked_bytes, format_size
 from kvbudget.protocols import Capability
 from kvbudget.torch_backend._driver import RawDriver, give_back, take
 from kvbudget.torch_backend._handles import Handle, redeem
@@ -25,13 +31,34 @@ ProcessTable = Callable[[], Iterable[tuple[int, int | None]]]
 
 _COUNTERS = (Capability.ALLOCATOR_STATS, Capability.RESERVED)
 _NO_STATS = AllocatorStats(
-    allocated_bytes=0, reserved_bytes=0, peak_allocated_bytes=0, peak_reserved_bytes=0
+    allocated_bytes=0,
+    reserved_bytes=0,
+    peak_allocated_bytes=0,
+    peak_reserved_bytes=0,
+    released_bytes=0,
 )
+_OPTIONAL_FUNCTIONS = {
+    Capability.EMPTY_CACHE: "empty_cache",
+    Capability.SYNCHRONIZE: "synchronize",
+    Capability.PEAK_RESET: "reset_peak_memory_stats",
+}
+_SETTINGS_VARIABLE = re.compile(r"PYTORCH_(\w+_)?ALLOC_CONF")
+_SEGMENT_STEP_BYTES = 2 * MiB
+_EXPANDABLE_STEP_BYTES = 20 * MiB
+# A runtime does not promise that the last of its free memory can be allocated.
+_UNALLOCATABLE_BYTES = 16 * MiB
+
+# By device, the allocations that ran out of memory without torch counting them.
+_own_refusals = Counter[str]()
 
 
 def first_line(error: BaseException) -> str:
     """Vendors follow the cause with paragraphs of general advice."""
     return str(error).strip().partition("\n")[0]
+
+
+def _keeps_totals(counter: Mapping[str, int]) -> bool:
+    return bool(counter.get("allocated")) or not counter["current"]
 
 
 class TorchDevice:
@@ -122,25 +149,64 @@ class TorchDevice:
         except RuntimeError as error:
             raise self._translated(error) from error
         if not stats:
-            return _NO_STATS
+            return attrs.evolve(_NO_STATS, refusals=_own_refusals[self._name])
         allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+        peak_reserved = reserved.get("peak")
         return AllocatorStats(
             allocated_bytes=allocated["current"],
             reserved_bytes=reserved["current"],
             # A pool that the driver keeps has its peaks reset to zero, not to the current level.
             peak_allocated_bytes=max(allocated["peak"], allocated["current"]),
-            peak_reserved_bytes=max(reserved["peak"], reserved["current"]),
+            peak_reserved_bytes=None
+            if peak_reserved is None
+            else max(peak_reserved, reserved["current"]),
+            # Such a pool also leaves its running totals at zero.
+            released_bytes=allocated.get("freed") if _keeps_totals(allocated) else None,
+            refusals=stats.get("num_ooms", 0) + _own_refusals[self._name],
         )
 
     def reset_peaks(self) -> None:
-        require(self, Capability.ALLOCATOR_STATS)
+        require(self, Capability.PEAK_RESET)
         with self._selected():
             self.runtime.reset_peak_memory_stats(self.index)
+
+    @contextmanager
+    def before_reset(self, callback: Callable[[], object]) -> Iterator[None]:
+        # Hooking the compiled functions also reaches names that were imported before the block.
+        compiled = (
+            sys.modules.get(f"{name}._C") for name in ("torch", f"torch_{self.device_type}")
+        )
+        names = f"_{self.device_type}_resetPeakMemoryStats", "_accelerator_resetPeakStats"
+        functions = [(module, name) for module in compiled for name in names]
+        with ExitStack() as hooks:
+            for owner, name in [*functions, (self.runtime, "reset_peak_memory_stats")]:
+                if hasattr(owner, name):
+                    hooks.enter_context(calling_first(owner, name, lambda *_: callback()))
+            yield
+
+    def memory_limits(self) -> MemoryLimits:
+        fraction = 1.0
+        with self._selected(), suppress(AttributeError, NotImplementedError):
+            if self._allocator_name() != "pluggable":
+                fraction = self.runtime.get_per_process_memory_fraction(self.index)
+        expandable = re.search(r"expandable_segments\s*:\s*True", self.allocator_settings())
+        return MemoryLimits(
+            most_reserved_bytes=int(fraction * self._total_bytes) if fraction < 1 else None,
+            margin_bytes=_UNALLOCATABLE_BYTES,
+            page_bytes=_EXPANDABLE_STEP_BYTES if expandable else _SEGMENT_STEP_BYTES,
+        )
+
+    def allocator_settings(self) -> str:
+        """Return the text of torch's allocator settings, from the environment and from calls."""
+        texts = (text for name, text in os.environ.items() if _SETTINGS_VARIABLE.fullmatch(name))
+        last_call = getattr(sys.modules.get("torch._C"), "_accelerator_getAllocatorSettings", str)
+        return ",".join([*texts, last_call()])
 
     def allocate(self, nbytes: int) -> Handle:
         nbytes = checked_bytes(nbytes, "nbytes")
         # Expandable segments would take all free memory, page by page, before giving up.
         if nbytes > self._total_bytes:
+            _own_refusals[self._name] += 1
             raise DeviceOutOfMemoryError(
                 f"{self._name}: cannot allocate {format_size(nbytes)} on a device of "
                 f"{format_size(self._total_bytes)}",
@@ -156,18 +222,24 @@ class TorchDevice:
         redeem(handle, f"allocate on {self._name}")
 
     def empty_cache(self) -> None:
+        require(self, Capability.EMPTY_CACHE)
         with self._selected():
             self.runtime.empty_cache()
 
     def synchronize(self) -> None:
+        require(self, Capability.SYNCHRONIZE)
         with self._selected():
             self.runtime.synchronize(self.index)
 
     def malloc(self, nbytes: int) -> Handle:
         require(self, Capability.RAW_ALLOCATION)
         nbytes = checked_bytes(nbytes, "nbytes")
-        with self._selected():
-            pointer = take(self._driver, nbytes, self._name, self.out_of_memory_code)
+        try:
+            with self._selected():
+                pointer = take(self._driver, nbytes, self._name, self.out_of_memory_code)
+        except DeviceOutOfMemoryError:
+            _own_refusals[self._name] += 1
+            raise
         return Handle(f"malloc on {self._name}", pointer)
 
     def free(self, handle: Handle) -> None:
@@ -246,7 +318,11 @@ class TorchDevice:
             (Capability.GRAPH_CAPTURE,): self._graph_type,
             (Capability.IDENTITY,): self.identity,
         }
-        missing: dict[Capability, str] = {}
+        missing = {
+            capability: f"torch.{self.device_type} has no {name}"
+            for capability, name in _OPTIONAL_FUNCTIONS.items()
+            if not hasattr(self.runtime, name)
+        }
         with self._selected():
             for capabilities, probe in probes.items():
                 try:

@@ -18,7 +18,12 @@ from kvbudget.compat.vllm._profiling import (
     memory_profiling,
 )
 from kvbudget.compat.vllm._snapshot import MemorySnapshot
-from kvbudget.compat.vllm._worker import MemoryProfilingError, determine_available_memory
+from kvbudget.compat.vllm._tracking import PeakTracker, active_peak_tracker
+from kvbudget.compat.vllm._worker import (
+    MemoryProfilingError,
+    determine_available_memory,
+    determine_budget,
+)
 
 __all__ = [
     "DeviceMemoryProfiler",
@@ -28,7 +33,10 @@ __all__ = [
     "MemoryProfilingResult",
     "MemorySnapshot",
     "MiB_bytes",
+    "PeakTracker",
+    "active_peak_tracker",
     "determine_available_memory",
+    "determine_budget",
     "device_memory_info",
     "format_gib",
     "format_kib",

@@ -1,13 +1,14 @@
 """vLLM's two profilers."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from kvbudget._capabilities import supports, why_missing
+from kvbudget._capabilities import why_missing
 from kvbudget._errors import CapabilityError
-from kvbudget._measuring.peaks import reset_peaks, watch_peaks
+from kvbudget._measuring.peaks import Peaks, open_watch, reset_peaks
 from kvbudget._measuring.readings import settle_device, snapshot
 from kvbudget.compat.vllm._devices import backend_for
 from kvbudget.compat.vllm._formats import format_gib
@@ -17,6 +18,7 @@ from kvbudget.compat.vllm._snapshot import (
     blank_like,
     own_growth,
 )
+from kvbudget.compat.vllm._tracking import WatchTracker, activated
 from kvbudget.protocols import Capability
 
 
@@ -65,12 +67,23 @@ def memory_profiling(
     result = MemoryProfilingResult(before_create=baseline_snapshot, weights_memory=weights_memory)
     before, after = result.before_profile, result.after_profile
     settle_device(device)
-    with watch_peaks(device) as peaks:
+    with open_watch(device) as watch:
+        tracker = WatchTracker(baseline_snapshot.device_, watch)
         before.measure()
-        yield result
-    settle_device(device)
-    after.measure()
-    after.torch_peak = max(after.torch_peak, peaks.allocated_bytes or 0)
+        before.torch_peak = before.torch_allocated  # As a reset leaves it, where there is one.
+        with activated(tracker):
+            yield result
+        settle_device(device)
+        after.measure()
+        after.torch_peak = tracker.peak()
+        watch.fill(peaks := Peaks())
+    if peaks.allocated_bytes is None:
+        warnings.warn(
+            "kvbudget: the device's peak cannot be reset and the block stayed below an earlier "
+            "one, which is charged instead; determine_budget can measure past it",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
     device_growth = baseline_snapshot.free_memory - after.free_memory
     growth = own_growth(baseline_snapshot, after)
@@ -95,8 +108,7 @@ class DeviceMemoryProfiler:
         if self._backend is None:
             self._backend = backend_for(self.device)
         reading = snapshot(self._backend)
-        if supports(self._backend, Capability.ALLOCATOR_STATS):
-            reset_peaks(self._backend)
+        reset_peaks(self._backend)
         figures = (reading.allocated_bytes, reading.process_bytes, reading.used_bytes)
         return next(figure for figure in figures if figure is not None)
 

@@ -129,6 +129,7 @@ def own_growth(earlier: Any, later: Any) -> int | None:
 
 
 def as_reading(taken: Any) -> Snapshot:
+    ours = vars(taken).get("_reading")
     return Snapshot(
         free_bytes=taken.free_memory,
         total_bytes=taken.total_memory,
@@ -136,6 +137,8 @@ def as_reading(taken: Any) -> Snapshot:
         allocated_bytes=taken.torch_allocated,
         peak_allocated_bytes=taken.torch_peak,
         process_bytes=_own_usage(taken),
+        released_bytes=ours and ours.released_bytes,
+        identity=ours and ours.identity,
     )
 
 

@@ -51,16 +51,16 @@ def agree_on_blocks(
 def share(work: Callable[[], object], group: Any, timeout: float) -> list[Any]:
     """Return each rank's result, which must be JSON, or raise the first failure on all."""
     with _store_errors():
-        meeting = _Meeting(group)
+        exchange = _Exchange(group)
     try:
         result = json.dumps(work())
     except BaseException as error:
-        failure = meeting.fail(meeting.rank, f"failed with {type(error).__name__}: {error}")
+        failure = exchange.fail(exchange.rank, f"failed with {type(error).__name__}: {error}")
         if not isinstance(error, Exception):
             raise
         raise failure from error
     with _store_errors():
-        return meeting.gather(result, timeout)
+        return exchange.gather(result, timeout)
 
 
 @contextmanager
@@ -74,7 +74,7 @@ def _store_errors() -> Iterator[None]:
         ) from error
 
 
-class _Meeting:
+class _Exchange:
     """One exchange. Ranks come to their exchanges in the same order, as to collectives."""
 
     def __init__(self, group: Any) -> None:
@@ -87,7 +87,7 @@ class _Meeting:
             raise InputError("this process is not in the group")
         self._ranks = range(dist.get_world_size(group))
         store = (dist.group.WORLD if group is None else group).get_group_store()
-        number = store.add(f"kvbudget/meetings/{self.rank}", 1)
+        number = store.add(f"kvbudget/exchanges/{self.rank}", 1)
         self._store = dist.PrefixStore(f"kvbudget/{number}", store)
 
     def gather(self, result: str, timeout: float) -> list[Any]:

@@ -11,13 +11,15 @@ from typing import Any
 
 from kvbudget._capabilities import why_missing
 from kvbudget._errors import CapabilityError, InputError, LockTimeoutError
-from kvbudget._ranks import share
+from kvbudget._sharing.claims import claim
+from kvbudget._sharing.ranks import share
 from kvbudget.protocols import Capability
 
 FOLDER_VARIABLE = "KVBUDGET_LOCK_DIR"
 # Not tempfile's choice, which follows TMPDIR and so differs between users.
 _DEFAULT_FOLDER = "/tmp/kvbudget-locks"
 _RANK_GRACE_SECONDS = 60
+_POLL_SECONDS = 0.05
 
 
 @contextmanager
@@ -70,34 +72,45 @@ def _lock_in_order(
 def _locked(identity: str, timeout: float) -> Iterator[None]:
     from urllib.parse import quote
 
-    import filelock
-
-    folder = Path(os.environ.get(FOLDER_VARIABLE) or _DEFAULT_FOLDER).expanduser()
+    folder = Path(os.environ.get(FOLDER_VARIABLE) or _DEFAULT_FOLDER).expanduser().resolve()
     name = quote(identity, safe="")
     note = folder / f"{name}.holder"
+    deadline = time.monotonic() + timeout
+    while (held := _try_lock(folder, name)) is None:
+        if time.monotonic() >= deadline:
+            raise LockTimeoutError(
+                f"waited {timeout:g} s for the start-up lock of {identity}, held by "
+                f"{_holder(note)}; let that instance finish starting, or raise the timeout"
+            )
+        time.sleep(_POLL_SECONDS)
+    with held:
+        try:
+            _sign(note)
+            yield
+        finally:
+            with suppress(OSError):
+                note.unlink()
+
+
+def _try_lock(folder: Path, name: str) -> ExitStack | None:
+    """Return a block at whose end the lock is released, or None if another holds it."""
+    import filelock
+
     lock = filelock.FileLock(folder / f"{name}.lock", mode=0o666, thread_local=False)
-    try:
-        with suppress(FileExistsError):
-            folder.mkdir(parents=True)
-            folder.chmod(0o777)  # Not sticky: each holder replaces the last one's note.
-        lock.acquire(timeout=timeout)
-    except filelock.Timeout:
-        raise LockTimeoutError(
-            f"waited {timeout:g} s for the start-up lock of {identity}, held by {_holder(note)}; "
-            "let that instance finish starting, or raise the timeout"
-        ) from None
-    except OSError as error:
-        raise InputError(
-            f"cannot lock in {folder}: {error.strerror}; set {FOLDER_VARIABLE} to a folder that "
-            "every instance can write"
-        ) from None
-    try:
-        _sign(note)
-        yield
-    finally:
-        with suppress(OSError):
-            note.unlink()
-        lock.release()
+    with ExitStack() as held:
+        try:
+            with suppress(FileExistsError):
+                folder.mkdir(parents=True)
+                folder.chmod(0o777)  # Not sticky: each holder replaces the last one's note.
+            held.enter_context(lock.acquire(timeout=0))
+        except filelock.Timeout:
+            return None
+        except OSError as error:
+            raise InputError(
+                f"cannot lock in {folder}: {error.strerror}; set {FOLDER_VARIABLE} to a folder "
+                "that every instance can write"
+            ) from None
+        return held.pop_all() if held.enter_context(claim(folder, name)) else None
 
 
 def _sign(note: Path) -> None:

@@ -1,0 +1,1 @@
+"""Several processes on one device, and several ranks of one instance."""
