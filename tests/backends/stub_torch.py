@@ -16,6 +16,7 @@ class StubCuda:
     def __init__(self):
         self.free_bytes, self.total_bytes = 70 * GiB, 80 * GiB
         self.reserved_bytes = 0
+        self.fraction = 1.0
         self.integrated = False
         self.allocator = "native"
         self.CUDAGraph = object
@@ -36,6 +37,9 @@ class StubCuda:
     def memory_stats_as_nested_dict(self, index):
         counter = {"all": {"current": self.reserved_bytes, "peak": self.reserved_bytes}}
         return {"allocated_bytes": counter, "reserved_bytes": counter}
+
+    def get_per_process_memory_fraction(self, index):
+        return self.fraction
 
     def get_allocator_backend(self):
         return self.allocator

@@ -14,8 +14,9 @@ import pytest
 
 import kvbudget
 import kvbudget_cuda
-from kvbudget import Capability, GiB, parse_size
-from tests.backends.stub_torch import install_nvml, install_torch
+from kvbudget import Capability, GiB, MiB, parse_size
+from kvbudget_cuda import _cgroup
+from tests.backends.stub_torch import StubCuda, install_nvml, install_torch
 from tests.backends.vendors import ROOT
 
 US = os.getpid()
@@ -31,6 +32,20 @@ def torch(monkeypatch):
 @pytest.fixture(autouse=True)
 def nvml(monkeypatch):
     return install_nvml(monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def cgroups(monkeypatch, tmp_path):
+    """Stage this process's line of /proc/self/cgroup, and files under /sys/fs/cgroup."""
+    monkeypatch.setattr(_cgroup, "_ROOT", tmp_path)
+    monkeypatch.setattr(_cgroup, "_MEMBERSHIP", tmp_path / "membership")
+
+    def stage(membership, files):
+        for name, content in (files | {"membership": membership}).items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{content}\n")
+
+    return stage
 
 
 @pytest.fixture
@@ -163,6 +178,62 @@ def test_wsl_warns_and_trusts_neither_nvml_nor_the_guests_memory(torch, monkeypa
         device = open_gpu()
     assert "WSL" in device.missing_capabilities()[Capability.PROCESS_ACCOUNTING]
     assert device.mem_get_info() == (70 * GiB, 80 * GiB)
+    torch.cuda.free_bytes = 80 * GiB
+    budget = kvbudget.kv_budget(kvbudget.profile(device, lambda: None), 1.0)
+    assert budget.available_bytes == 80 * GiB - 512 * MiB
+
+
+V2 = {"memory.max": 8 * GiB, "memory.current": 3 * GiB}
+V1 = {"memory.limit_in_bytes": 8 * GiB, "memory.usage_in_bytes": 3 * GiB}
+
+
+def under(folder, files):
+    return {f"{folder}/{name}": content for name, content in files.items()}
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "free_gib"),
+    [
+        pytest.param("0::/", V2, 5, id="v2"),
+        pytest.param("0::/", V2 | {"memory.max": "max"}, 60, id="no limit"),
+        pytest.param("0::/", V2 | {"memory.max": 99 * GiB}, 60, id="above the host's"),
+        pytest.param("0::/", V2 | {"memory.stat": f"inactive_file {GiB}"}, 6, id="cached files"),
+        pytest.param(
+            "0::/pod/app",
+            under("pod", V2) | under("pod/app", V2 | {"memory.max": 16 * GiB}),
+            5,
+            id="the parent's",
+        ),
+        pytest.param("5:cpu:/\n4:memory:/docker/1f\n0::/", under("memory", V1), 5, id="v1"),
+    ],
+)
+def test_unified_memory_obeys_its_cgroup(torch, cgroups, monkeypatch, membership, files, free_gib):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=60 * GiB))
+    cgroups(membership, files)
+    assert open_gpu().mem_get_info()[0] == 70 * GiB
+    torch.cuda.integrated = True
+    measured = kvbudget.profile(open_gpu(), lambda: None)
+    assert measured.after.free_bytes == free_gib * GiB
+    cause = "raise the cgroup's memory limit of 8.00 GiB" if free_gib < 60 else "other processes"
+    with pytest.raises(kvbudget.InsufficientMemoryError, match=cause):
+        kvbudget.kv_budget(measured, 0.9)
+
+
+@pytest.mark.parametrize("function", ["empty_cache", "synchronize", "reset_peak_memory_stats"])
+def test_a_torch_module_may_lack_a_function(monkeypatch, function):
+    every = kvbudget.capabilities(open_gpu())
+    monkeypatch.delattr(StubCuda, function)
+    (lost,) = every - kvbudget.capabilities(open_gpu())
+    assert why_no(lost) == f"torch.cuda has no {function}"
+    assert kvbudget.profile(open_gpu(), lambda: None).transient_bytes == 0
+
+
+def test_cards_without_uuids_are_told_apart_by_index(torch, monkeypatch):
+    monkeypatch.setattr("tests.backends.stub_torch.UUID", "")
+    torch.cuda.device_count = lambda: 2
+    baseline = kvbudget.snapshot(kvbudget.open_device("cuda:1"))
+    with pytest.raises(kvbudget.MeasurementError, match="'cuda:1', but this is 'cuda:0'"):
+        kvbudget.profile(open_gpu(), lambda: None, baseline=baseline)
 
 
 def test_driver_and_allocator_views_stand_side_by_side(torch):

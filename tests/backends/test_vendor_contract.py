@@ -1,6 +1,7 @@
 """Both backends on the vendors' own allocators: over the stand-ins, and on hardware."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -143,3 +144,70 @@ def test_neighbours_coming_and_going_are_not_charged(vendor, device):
     assert grew.consumed_bytes == left.consumed_bytes == pytest.approx(64 * MiB, abs=PAGE)
     assert grew.disturbance_bytes == pytest.approx(2 * GiB, abs=2 * PAGE)
     assert left.disturbance_bytes < -3 * GiB
+
+
+def fill_the_card_and_run_again(backend, fraction):
+    """Return what stays free beside the cache and the batch, within the fraction."""
+    device = kvbudget.open_device(f"{backend}:0")
+    free, total = device.mem_get_info()
+    device.runtime.set_per_process_memory_fraction(fraction, 0)
+    kept = []
+
+    def batch():
+        device.release(device.allocate(1500 * MiB + 1))
+        kept[:] = kept or [device.allocate(70 * MiB)]
+        for handle in [device.allocate(size) for size in (64 * MiB, 1500 * MiB, 3 * MiB, 1)]:
+            device.release(handle)
+
+    baseline = kvbudget.snapshot(device)
+    device.allocate(GiB + 7 * MiB)
+    measured = kvbudget.profile(device, batch, baseline=baseline)
+    device.allocate(kvbudget.kv_budget(measured, cap_bytes=free).available_bytes)
+    batch()
+    return min(free, int(fraction * total)) - device.allocator_stats().peak_reserved_bytes
+
+
+@pytest.mark.parametrize("fraction", [1.0, 0.5])
+@pytest.mark.parametrize("settings", ["", "expandable_segments:True"])
+def test_the_batch_runs_again_beside_the_whole_budget(vendor, settings, fraction):
+    variables = {vendor.settings_variable: settings} if settings else {}
+    spare = in_fresh_process(fill_the_card_and_run_again, vendor.backend, fraction, **variables)
+    assert 0 <= spare < 2 * GiB
+
+
+@pytest.mark.parametrize("namespace", ["its own", "accelerator"])
+def test_a_peak_outlasts_torchs_reset(vendor, device, namespace):
+    import torch
+
+    module = torch.accelerator if namespace == "accelerator" else device.runtime
+    reset = module.reset_peak_memory_stats  # As if imported by name, before the profile.
+
+    def batch():
+        device.release(device.allocate(GiB))
+        reset(0)
+
+    assert kvbudget.profile(device, batch).transient_bytes == GiB + vendor.padding_bytes
+
+
+@pytest.mark.parametrize("how", ["torch", "allocate", "malloc"])
+def test_running_out_in_another_thread_is_raised(device, how):
+    import torch
+
+    def tensor(nbytes):
+        return torch.empty(nbytes, dtype=torch.uint8, device=f"{device.device_type}:0")
+
+    def batch():
+        with ThreadPoolExecutor() as pool:
+            pool.submit(tensor if how == "torch" else getattr(device, how), 1 << 40)
+
+    with pytest.raises(kvbudget.DeviceOutOfMemoryError, match="another thread"):
+        kvbudget.profile(device, batch)
+
+
+def test_a_model_that_replaces_one_in_the_baseline_is_charged(device, cleanup):
+    earlier_model = device.allocate(GiB)
+    baseline = kvbudget.snapshot(device)
+    device.release(earlier_model)
+    cleanup(device.release, device.allocate(GiB))
+    measured = kvbudget.profile(device, lambda: None, baseline=baseline)
+    assert measured.consumed_bytes == pytest.approx(GiB, abs=PAGE)

@@ -2,6 +2,10 @@
 
 import copy
 import pickle
+import sys
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -12,7 +16,7 @@ from kvbudget.compat import vllm as compat
 from kvbudget.compat.vllm import MemorySnapshot, determine_available_memory, memory_profiling
 from kvbudget_fake import FakeDevice
 
-pytestmark = pytest.mark.usefixtures("quick_gc")
+pytestmark = [pytest.mark.usefixtures("quick_gc"), pytest.mark.filterwarnings("ignore:kvbudget")]
 
 
 @pytest.fixture
@@ -155,3 +159,71 @@ def test_the_cache_is_released_only_under_pressure_on_unified_memory(card, cache
     spike(device, cached_gib * GiB)()
     assert compat.release_device_memory_under_pressure(device) is released
     assert (device.reserved() == 0) is released
+
+
+@contextmanager
+def compiling(variable=compat.active_peak_tracker):
+    tracker = variable.get()
+    peak = tracker.allocated_peak()
+    yield
+    tracker.exclude_since(peak)
+
+
+def cold_start(device, encoder_gib, variable=compat.active_peak_tracker):
+    def profile_run():
+        spike(device, encoder_gib * GiB)()
+        with compiling(variable), suppress(kvbudget.DeviceOutOfMemoryError):
+            spike(device, 9 * GiB)()
+            device.free(device.malloc(9 * GiB))
+            device.allocate(99 * GiB)
+        spike(device, 2 * GiB)()
+
+    return profile_run
+
+
+@pytest.mark.parametrize(("encoder_gib", "peak_gib"), [(0, 2), (5, 5)])
+def test_compiling_is_left_out_and_an_earlier_peak_is_not(device, encoder_gib, peak_gib):
+    profile_run = cold_start(device, encoder_gib)
+    with kvbudget.watch_peaks(device) as outer, memory_profiling(MemorySnapshot()) as result:
+        profile_run()
+    assert (result.torch_peak_increase, outer.allocated_bytes) == (peak_gib * GiB, 9 * GiB)
+    available = determine_available_memory(MemorySnapshot(), profile_run, gpu_memory_utilization=1)
+    assert available == (64 - peak_gib) * GiB
+    assert compat.active_peak_tracker.get() is None
+
+
+def test_the_tracker_is_in_vllms_own_variable_whenever_vllm_was_imported(device, monkeypatch):
+    theirs = ContextVar("active_peak_tracker", default=None)
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace())
+    monkeypatch.setitem(
+        sys.modules, "vllm.utils.mem_utils", SimpleNamespace(active_peak_tracker=theirs)
+    )
+    with memory_profiling(MemorySnapshot()) as result:
+        cold_start(device, 0, theirs)()
+    assert result.torch_peak_increase == 2 * GiB
+    token = compat.active_peak_tracker.set(tracker := compat.PeakTracker(device))
+    cold_start(device, 5, theirs)()
+    compat.active_peak_tracker.reset(token)
+    assert (tracker.take_excluded_floor(), tracker.peak(), theirs.get()) == (5 * GiB, 2 * GiB, None)
+
+
+def test_a_fork_gets_every_term_of_its_own_rule_over_several_chips():
+    def half_of_free(measured, utilization):
+        return {"in use": measured.after.used_bytes, "spare": measured.after.free_bytes // 2}
+
+    chips = [FakeDevice(32 * GiB), FakeDevice(32 * GiB)]
+    snapshots = [MemorySnapshot(device=chip) for chip in chips]
+    chips[1].allocate(8 * GiB)
+    options = {"gpu_memory_utilization": 0.9, "graph_memory": GiB, "rule": half_of_free}
+    budget = compat.determine_budget(snapshots, spike(chips[0]), **options)
+    assert budget.costs == {"in use": 16 * GiB, "spare": 24 * GiB}
+    assert (budget.reserves, budget.available_bytes) == ({"graphs": 2 * GiB}, 22 * GiB)
+
+
+def test_the_workers_budget_charges_an_earlier_model_that_was_freed(device):
+    earlier_model = device.allocate(10 * GiB)
+    baseline = MemorySnapshot()
+    device.release(earlier_model)
+    device.allocate(10 * GiB)
+    available = determine_available_memory(baseline, spike(device), gpu_memory_utilization=0.5)
+    assert available == 21 * GiB

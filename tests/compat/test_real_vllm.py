@@ -1,10 +1,12 @@
-"""The drop-in beside vLLM 0.35.0's own code, on the emulated fake."""
+"""The drop-in beside the installed vLLM's own code, 0.35 or 0.36, on the emulated fake."""
 
 import dataclasses
 import inspect
 import random
 import socket
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 
@@ -50,10 +52,12 @@ def test_every_name_is_there_with_the_same_parameters(theirs):
         for name, value in vars(theirs).items()
         if getattr(value, "__module__", None) == theirs.__name__ and not name.startswith("_")
     }
-    assert len(defined) == 10
+    assert len(defined) == 10 + hasattr(theirs, "PeakTracker")
     for name, value in defined.items():
         mine = getattr(ours, name)
         assert parameters(inspect.signature(mine)) == parameters(inspect.signature(value)), name
+        members = (each for each in vars(value) if inspect.isclass(value) and each[0] != "_")
+        assert [each for each in members if not hasattr(mine, each)] == [], name
     for name in ("KiB_bytes", "MiB_bytes", "GiB_bytes"):
         assert getattr(ours, name) == getattr(theirs, name)
 
@@ -91,6 +95,50 @@ def figures(module, seed):
 @pytest.mark.parametrize("seed", range(10))
 def test_the_same_allocations_give_the_same_figures_and_text(theirs, seed):
     assert figures(ours, seed) == figures(theirs, seed)
+
+
+@pytest.fixture
+def compiling(theirs):
+    """vLLM's own monitor around a compile."""
+    if not hasattr(theirs, "PeakTracker"):
+        pytest.skip("this vLLM charges the compile peak")
+    from vllm.compilation.monitor import monitor_torch_compile
+
+    config = MagicMock(compile_debug_dump_path=lambda: None)
+    return lambda **options: monitor_torch_compile(config, **options)
+
+
+def cold_start(compiling, seed):
+    """Spikes, some of them inside compiles that are or are not discarded."""
+    import torch
+
+    rng = random.Random(seed)
+    for _ in range(6):
+        with rng.choice([nullcontext, compiling, lambda: compiling(discard_peak=False)])():
+            torch.empty(rng.randrange(5, 4000) * 2 * MiB, dtype=torch.uint8, device="cuda")
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_vllms_compile_monitor_reaches_the_drop_in(theirs, compiling, seed):
+    def non_kv_bytes(module):
+        with emulate(FakeDevice(80 * GiB)), module.memory_profiling(module.MemorySnapshot()) as got:
+            cold_start(compiling, seed)
+        return got.non_kv_cache_memory, got.torch_peak_increase, got.after_profile.torch_peak
+
+    def tracked(module):
+        with emulate(FakeDevice(80 * GiB)):
+            token = module.active_peak_tracker.set(tracker := module.PeakTracker("cuda:0"))
+            cold_start(compiling, seed)
+            module.active_peak_tracker.reset(token)
+            return tracker.peak(), tracker.take_excluded_floor(), tracker.peak(), tracker.device
+
+    assert tracked(ours) == tracked(theirs)
+    assert non_kv_bytes(ours) == (expected := non_kv_bytes(theirs))
+    with emulate(FakeDevice(80 * GiB)):
+        available = ours.determine_available_memory(
+            ours.MemorySnapshot(), lambda: cold_start(compiling, seed), gpu_memory_utilization=0.5
+        )
+    assert available == 40 * GiB - expected[0]
 
 
 @pytest.mark.parametrize("seed", range(5))

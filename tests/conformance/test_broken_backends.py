@@ -170,6 +170,63 @@ def test_bug_is_caught_by_its_rule(methods, rule):
     assert rule in results_by_outcome(Altered(card(), **methods), "failed")
 
 
+SEQUENCES = "generated_sequences_keep_the_counters_right"
+
+
+class OrderMatters(FakeDevice):
+    """Gives back the newest allocation, whichever it is asked for."""
+
+    def __init__(self):
+        super().__init__(24 * GiB)
+        self.stack = []
+
+    def allocate(self, nbytes):
+        self.stack.append(super().allocate(nbytes))
+        return self.stack[-1]
+
+    def release(self, handle):
+        super().release(self.stack.pop())
+
+
+def test_a_fault_of_order_is_found_by_sequences_alone_and_shrunk():
+    failed = results_by_outcome(OrderMatters(), "failed")
+    assert list(failed) == [SEQUENCES]
+    calls = failed[SEQUENCES].partition(", in: ")[2].split("; ")
+    assert len(calls) == 2 and all("device.allocate(" in call for call in calls)
+
+
+def peak_lost_on_emptying(fake):
+    fake.empty_cache()
+    fake.reset_peaks()
+
+
+@pytest.mark.parametrize(
+    "methods",
+    [
+        {"empty_cache": peak_lost_on_emptying},
+        {"allocate": lambda fake, nbytes: fake.allocate(nbytes // MiB * MiB)},
+    ],
+    ids=["emptying resets the peak", "sizes are rounded down"],
+)
+def test_other_faults_that_only_sequences_find(methods):
+    assert list(results_by_outcome(Altered(card(), **methods), "failed")) == [SEQUENCES]
+
+
+def test_sequences_stay_within_the_memory_that_the_kit_promises():
+    fake, levels = card(), []
+    with fake.observe(lambda event: levels.append(fake.process_bytes())):
+        results = check_device(fake, sequences=40)
+    assert results[-1].outcome == "passed"
+    assert 256 * MiB < max(levels) - 300 * MiB <= 512 * MiB
+
+
+def test_gaps_beside_other_tensors_do_not_fail_a_sound_device():
+    fake = card()
+    fake.release(fake.allocate(4 * GiB))
+    fake.allocate(GiB)
+    assert results_by_outcome(fake, "failed") == {}
+
+
 def test_backend_that_ignores_the_index_is_caught():
     only_card = card()
     with kvbudget.use_device(only_card, names=["acme:0", "acme:1", "acme:9999"]):

@@ -38,7 +38,7 @@ def python(tmp_path_factory):
 
 
 def test_host_plugin_conforms(python):
-    checked = python("-m", "kvbudget", "check", "host:0", "--json")
+    checked = python("-m", "kvbudget", "check", "host:0", "--json", "--sequences", "2")
     assert checked.returncode == 0, checked.stdout + checked.stderr
     rules = {rule["rule"]: rule for rule in json.loads(checked.stdout)["rules"]}
     assert rules["free_returns_all_that_malloc_took"]["outcome"] == "passed"

@@ -16,3 +16,14 @@ def start(device, *, weights=0, spike=0, raw=0, kept=0, during=lambda: None):
     baseline = kvbudget.snapshot(device)
     device.allocate(weights)
     return kvbudget.profile(device, workload, baseline=baseline)
+
+
+def spike(device, nbytes):
+    device.release(device.allocate(nbytes))
+
+
+def load(device, weights):
+    """Load weights, and return the baseline from before."""
+    baseline = kvbudget.snapshot(device)
+    device.allocate(weights)
+    return baseline

@@ -60,6 +60,9 @@ def test_a_bad_utilization_is_refused(measured, utilization):
         {"cap_bytes": 1.5},
         {"utilization": 0.9, "reserves": {"graphs": -1}},
         {"utilization": 0.9, "rule": "newest"},
+        {"utilization": 0.9, "rule": lambda *_: 0.5},
+        {"cap_bytes": GiB, "rule": "fraction_of_remaining"},
+        {"utilization": 0.9, "margin_bytes": -1},
     ],
 )
 def test_other_bad_arguments_are_refused(measured, arguments):
@@ -87,3 +90,54 @@ def test_a_fraction_of_what_is_left_keeps_a_shortfall_whole():
         return rules.fraction_of_remaining(free_bytes=10, transient_bytes=transient, fraction=0.5)
 
     assert (left(3), left(14)) == (3, -4)
+
+
+def gaudi(measured, utilization):
+    usable = int(measured.after.free_bytes * utilization)
+    margin = measured.after.free_bytes - usable
+    return {"in use": measured.after.used_bytes, "margin": margin, "graphs": usable // 4}
+
+
+@pytest.mark.parametrize(
+    ("rule", "name", "left_gib"),
+    [
+        ("after_warmup", "after_warmup", 21),
+        ("fraction_of_remaining", "fraction_of_remaining", 30.5),
+        (gaudi, "gaudi", 23.625),
+        (lambda measured, utilization: int(10 * GiB * utilization), "own", 5),
+    ],
+)
+def test_every_rule_yields_a_budget_whose_terms_add_up(measured, rule, name, left_gib):
+    budget = kv_budget(measured, 0.5, rule=rule, reserves={"late": GiB})
+    assert (budget.rule, budget.available_bytes) == (name, (left_gib - 1) * GiB)
+    assert sum(budget.costs.values()) + GiB + budget.available_bytes == budget.requested_bytes
+    assert kvbudget.Budget.from_json(budget.to_json()) == budget
+
+
+def test_an_own_rule_is_held_to_the_physical_limit(measured):
+    budget = kv_budget(measured, 1.0, rule=lambda measured, _: measured.after.free_bytes)
+    assert (budget.available_bytes, budget.withheld_bytes) == (61 * GiB, 2 * GiB)
+
+
+@pytest.mark.parametrize(("floor", "left_gib"), [(None, 59), (3 * GiB, 57.5)])
+def test_after_warmup_takes_the_whole_card_although_a_context_is_on_it(floor, left_gib):
+    measured = start(FakeDevice(80 * GiB, context_bytes=GiB // 2), weights=17 * GiB, spike=2 * GiB)
+    budget = kv_budget(measured, 1.0, rule="after_warmup", margin_bytes=floor)
+    assert budget.available_bytes == left_gib * GiB
+
+
+def test_one_run_over_several_chips_is_sized_by_the_tightest():
+    chips, runs = [FakeDevice(32 * GiB) for _ in range(3)], []
+    baselines = [kvbudget.snapshot(chip) for chip in chips]
+    for chip, weights_gib in zip(chips, (8, 4, 4), strict=True):
+        chip.allocate(weights_gib * GiB)
+
+    def batch():
+        runs.append(chips[1].release(chips[1].allocate(6 * GiB)))
+
+    profiles = kvbudget.profile(chips, batch, baseline=baselines)
+    budget = kv_budget(profiles, 0.5, reserves={"graphs": GiB})
+    assert (budget.available_bytes, budget.devices, len(runs)) == (3 * 5 * GiB, 3, 1)
+    assert budget.costs == {"consumed": 12 * GiB, "transient": 18 * GiB}
+    with pytest.raises(InputError, match="a baseline for each"):
+        kvbudget.profile(chips, batch, baseline=baselines[0])

@@ -133,7 +133,7 @@ def test_a_mock_has_no_capabilities():
 
 
 def test_the_fake_has_every_capability(device):
-    assert kvbudget.capabilities(device) >= set(Capability) - {"limits", "reset_notice"}
+    assert kvbudget.capabilities(device) == set(Capability)
 
 
 def test_records_are_frozen(device):

@@ -7,7 +7,7 @@ from kvbudget import GiB, MiB, kv_budget, open_device
 from kvbudget_fake import FakeDevice
 from tests.core.instances import start
 
-pytestmark = pytest.mark.usefixtures("quick_gc")
+pytestmark = [pytest.mark.usefixtures("quick_gc"), pytest.mark.filterwarnings("ignore:kvbudget")]
 
 
 def gib(figure):

@@ -84,6 +84,19 @@ def test_killing_the_holder_frees_the_lock(habit):
         assert is_free("fake:l4", timeout=5)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can lock a byte of a folder")
+@pytest.mark.parametrize("removed", ["files", "folder"])
+def test_the_lock_holds_when_a_cleaner_removes_its(removed, lock_folder):
+    with running(HOLD, "stay"):
+        for path in lock_folder.iterdir():
+            path.unlink()
+        if removed == "folder":
+            lock_folder.rmdir()
+        assert not is_free("fake:l4", timeout=0.1)
+        assert is_free("fake:l40s")
+    assert is_free("fake:l4")
+
+
 def test_an_error_in_the_block_passes_through_and_frees_the_lock():
     with pytest.raises(FileNotFoundError), startup_lock(open_device("fake:l4")):
         raise FileNotFoundError

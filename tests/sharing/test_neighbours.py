@@ -10,7 +10,7 @@ from kvbudget import GiB, MeasurementError, MiB, kv_budget
 from kvbudget_fake import FakeDevice
 from tests.core.instances import start
 
-pytestmark = pytest.mark.usefixtures("quick_gc")
+pytestmark = [pytest.mark.usefixtures("quick_gc"), pytest.mark.filterwarnings("ignore:kvbudget")]
 
 HALF_A_GIB = {"weights": 256 * MiB, "spike": 128 * MiB, "raw": 128 * MiB}
 
@@ -69,10 +69,28 @@ def test_without_it_equal_readings_are_fine():
     assert start(ascend(64, process_accounting=False), spike=GiB).consumed_bytes == 0
 
 
-def test_without_it_a_neighbour_that_grows_is_charged():
-    """The limit that the docs state: it errs towards a smaller cache."""
-    device = ascend(64, process_accounting=False)
-    assert start(device, during=lambda: device.neighbour().malloc(GiB)).consumed_bytes == GiB
+def test_without_it_a_neighbour_that_grows_is_charged_and_noted():
+    """vllm-project/vllm#55827: a budget of 2.82 GiB fell to -3.21, with no word of the cause."""
+    device = ascend(32, process_accounting=False)
+    measured = start(device, during=lambda: device.neighbour().malloc(6 * GiB))
+    with pytest.warns(RuntimeWarning, match="6.00 GiB charged .* other processes' growth"):
+        budget = kv_budget(measured, 0.25)
+    assert budget.available_bytes == 2 * GiB
+    assert "other processes" in str(budget)
+
+
+@pytest.mark.parametrize(("accounting", "notes"), [(True, 0), (False, 1)])
+def test_a_neighbour_that_may_have_shrunk_unseen_is_noted(accounting, notes):
+    device = ascend(64, process_accounting=accounting)
+    other = device.neighbour()
+    held = other.malloc(3 * GiB)
+    measured = start(device, raw=3 * GiB, during=lambda: other.free(held))
+    assert len(kv_budget(measured, 0.5).notes) == notes
+
+
+def test_a_card_with_only_a_context_on_it_gets_no_note():
+    device = ascend(64, process_accounting=False, context_bytes=512 * MiB)
+    assert kv_budget(start(device, **HALF_A_GIB), 0.9).notes == ()
 
 
 def test_the_budget_never_exceeds_what_is_physically_free():

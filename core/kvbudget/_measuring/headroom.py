@@ -31,13 +31,16 @@ def headroom_bytes(start: Snapshot, busy: Snapshot, after: Snapshot, log: "Event
         # Counters do not show whether what was kept lies in segments that temporaries opened.
         growth = top - (start.reserved_bytes or 0)
         reopened = min(growth, _given_back(start, after, growth if transient else 0))
-        displacing = (after.allocated_bytes or 0) > (start.allocated_bytes or 0)
     else:
         reopened, observed = log.temporary_peaks()
-        outside, displacing = max(outside, observed), log.kept_in_old_segments
+        outside = max(outside, observed)
     inside = max(transient, reopened, top - (after.reserved_bytes or 0))
-    if inside and displacing:
-        inside += idle_bytes(start)  # The gaps that temporaries used may be taken now.
+    kept = (after.allocated_bytes or 0) > (start.allocated_bytes or 0)
+    if kept and (inside or _given_back(start, after, 0)):
+        # What was kept may have taken the gaps that temporaries used, or opened those they used.
+        inside += idle_bytes(start) + _FIRST_SEGMENTS_BYTES
+    elif inside > transient and after.peak_allocated_bytes is not None:
+        inside += _FIRST_SEGMENTS_BYTES  # The cache's own remainder changes which gap fits best.
     return inside + outside
 
 
@@ -64,7 +67,7 @@ class EventLog:
     def __init__(self, device: Any) -> None:
         self.refusals = 0
         self.changes: list[_Change] = []
-        self._live: dict[object, _Change | None] = {}
+        self._live: dict[object, _Change] = {}
         self._read_reserved, self._read_used = _reserved_reader(device), _usage_reader(device)
         self._reserved = self._read_reserved()
         self._outside = self._read_used() - self._reserved
@@ -79,24 +82,18 @@ class EventLog:
         reserved, outside = self._read_reserved(), self._outside
         if kind not in ("allocate", "release"):
             outside = self._read_used() - reserved
-        change = None
-        if reserved != self._reserved or outside != self._outside:
-            change = _Change(reserved - self._reserved, outside - self._outside)
-            self.changes.append(change)
-            self._reserved, self._outside = reserved, outside
-        if kind == "allocate" or (kind == "malloc" and change):
-            self._live[event.handle] = change
-            if change:
-                change.kept = True
+        if reserved == self._reserved and outside == self._outside:
+            return
+        change = _Change(reserved - self._reserved, outside - self._outside)
+        self.changes.append(change)
+        self._reserved, self._outside = reserved, outside
+        if kind in ("allocate", "malloc"):
+            self._live[event.handle], change.kept = change, True
 
     def exclude_since(self, position: int) -> None:
         """Let no level count that was reached since then, but for the present one."""
         for change in self.changes[position:-1]:
             change.excluded = True
-
-    @property
-    def kept_in_old_segments(self) -> bool:
-        return None in self._live.values()
 
     def temporary_peaks(self) -> tuple[int, int]:
         """The most that the temporaries held from the driver, in the allocator and outside it."""

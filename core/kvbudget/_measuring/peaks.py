@@ -35,7 +35,8 @@ class PeakWatch:
         """Forget every peak so far, apart from those of ``earlier``."""
         reset_peaks(self._device)
         self._start: AllocatorStats = self._device.allocator_stats()
-        self._seen = list(earlier)
+        # Some counters, such as MLX's, are reset to zero and not to the present level.
+        self._seen = [*earlier, self._start]
 
     def record(self, *_: object) -> None:
         # The device may hold its own lock as it calls this, so this takes none.

@@ -3,6 +3,8 @@
 import warnings
 
 from kvbudget._errors import DeviceOutOfMemoryError
+from kvbudget._measuring.peaks import reset_peaks
+from kvbudget._measuring.readings import snapshot
 from kvbudget.conformance._driver_rules import IMPOSSIBLE_SIZE
 from kvbudget.conformance._trial import Broken, Trial, expect, expect_error, holding, rule
 from kvbudget.protocols import Capability
@@ -45,7 +47,8 @@ def counters_agree(trial: Trial) -> None:
         stats, reserved = trial.device.allocator_stats(), trial.device.reserved()
     expect(stats.reserved_bytes == reserved, f"reserved gives {reserved}, beside {stats}")
     expect(
-        stats.allocated_bytes <= stats.reserved_bytes <= stats.peak_reserved_bytes
+        stats.allocated_bytes <= stats.reserved_bytes
+        and (stats.peak_reserved_bytes is None or stats.reserved_bytes <= stats.peak_reserved_bytes)
         and stats.allocated_bytes <= stats.peak_allocated_bytes,
         f"a counter exceeds its bound in {stats}",
     )
@@ -53,14 +56,14 @@ def counters_agree(trial: Trial) -> None:
 
 @rule(*_COUNTED)
 def peak_outlives_release(trial: Trial) -> None:
-    trial.device.reset_peaks()
+    reset_peaks(trial.device)
     trial.cached(trial.size).close()
     stats = trial.device.allocator_stats()
     rise = stats.peak_allocated_bytes - stats.allocated_bytes
     expect(rise >= trial.size, f"a spike of {trial.size} bytes left a peak of {rise}")
 
 
-@rule(*_COUNTED)
+@rule(*_COUNTED, Capability.PEAK_RESET)
 def reset_sets_peaks_to_current_values(trial: Trial) -> None:
     with trial.cached(trial.size):
         trial.cached(trial.size).close()
@@ -69,16 +72,20 @@ def reset_sets_peaks_to_current_values(trial: Trial) -> None:
         stats = trial.device.allocator_stats()
     expect(
         stats.peak_allocated_bytes == stats.allocated_bytes
-        and stats.peak_reserved_bytes == stats.reserved_bytes,
-        f"a reset left {stats}",
+        and stats.peak_reserved_bytes in (None, stats.reserved_bytes),
+        f"a reset left {stats}; if the peak cannot be reset, leave out reset_peaks",
     )
 
 
 @rule(*_EMPTIED)
 def empty_cache_returns_released_memory_only(trial: Trial) -> None:
+    before = snapshot(trial.device, settle=False, own_usage=False)
     with trial.cached(trial.size):
+        taken = trial.size
+        if before.allocated_bytes:  # A gap beside the process's tensors may serve the request.
+            taken = min(taken, before.free_bytes - trial.free_bytes())
         held = trial.settled_free_bytes()
-    trial.expect_about("emptying the cache returned", trial.settled_free_bytes() - held, trial.size)
+    trial.expect_about("emptying the cache returned", trial.settled_free_bytes() - held, taken)
 
 
 @rule(Capability.CACHED_ALLOCATION)

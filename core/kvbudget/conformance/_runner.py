@@ -1,20 +1,30 @@
 """Running rules against a device."""
 
-from contextlib import suppress
 from typing import Literal
 
 import attrs
 
 from kvbudget._capabilities import why_missing
+from kvbudget._errors import InputError
 from kvbudget._registry.devices import open_device
 from kvbudget.conformance import _allocator_rules, _driver_rules, _reading_rules
-from kvbudget.conformance._trial import Broken, Mismatch, Rule, Skipped, Trial
+from kvbudget.conformance._sequences import generated_sequences_keep_the_counters_right
+from kvbudget.conformance._trial import (
+    USUAL_SEQUENCES,
+    Rule,
+    Skipped,
+    Trial,
+    describe_failure,
+    retrying,
+)
 from kvbudget.protocols import Device
 
-RULES = (*_reading_rules.RULES, *_driver_rules.RULES, *_allocator_rules.RULES)
-
-# Free memory is device-wide, so only a mismatch that keeps coming back is the backend's.
-_RETRIES = 3
+RULES = (
+    *_reading_rules.RULES,
+    *_driver_rules.RULES,
+    *_allocator_rules.RULES,
+    generated_sequences_keep_the_counters_right,
+)
 
 
 @attrs.frozen(kw_only=True)
@@ -26,39 +36,34 @@ class RuleResult:
     reason: str | None = None
 
 
-def check_device(device: Device | str) -> list[RuleResult]:
+def check_device(device: Device | str, *, sequences: int = USUAL_SEQUENCES) -> list[RuleResult]:
     """Run every rule on a device, or on the one of that name, which allows a few more rules.
 
     The rules hold at most 512 MiB, and half of the free memory, and give it all back. They empty
-    the allocator's cache and reset its peaks.
+    the allocator's cache and reset its peaks. The last result is that of ``sequences`` generated
+    sequences of calls, which are the same in every run.
     """
+    if type(sequences) is not int or sequences < 1:
+        raise InputError(f"the number of sequences must be 1 or more, not {sequences!r}")
     opened, name = resolve(device)
-    return [run_rule(rule, opened, name) for rule in RULES]
+    return [run_rule(rule, opened, name, sequences) for rule in RULES]
 
 
 def resolve(device: Device | str) -> tuple[Device, str | None]:
     return (open_device(device), device) if isinstance(device, str) else (device, None)
 
 
-def run_rule(rule: Rule, device: Device, name: str | None) -> RuleResult:
+def run_rule(rule: Rule, device: Device, name: str | None, sequences: int) -> RuleResult:
     try:
         for capability in rule.needs:
             if reason := why_missing(device, capability):
                 raise Skipped(f"no {capability}: {reason}")
-        _attempt(rule, device, name)
+        retrying(lambda: _run_settled(rule, Trial(device, name, sequences)))
     except Skipped as skip:
         return RuleResult(rule=rule.name, outcome="skipped", reason=str(skip))
     except Exception as error:
-        reason = str(error) if isinstance(error, Broken) else f"{type(error).__name__}: {error}"
-        return RuleResult(rule=rule.name, outcome="failed", reason=reason)
+        return RuleResult(rule=rule.name, outcome="failed", reason=describe_failure(error))
     return RuleResult(rule=rule.name, outcome="passed")
-
-
-def _attempt(rule: Rule, device: Device, name: str | None) -> None:
-    for _ in range(_RETRIES):
-        with suppress(Mismatch):
-            return _run_settled(rule, Trial(device, name))
-    return _run_settled(rule, Trial(device, name))
 
 
 def _run_settled(rule: Rule, trial: Trial) -> None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from kvbudget.conformance._runner import RULES, resolve, run_rule
-from kvbudget.conformance._trial import Rule
+from kvbudget.conformance._trial import USUAL_SEQUENCES, Rule
 from kvbudget.protocols import Device
 
 
@@ -11,7 +11,10 @@ class ConformanceSuite:
     """Subclass it as ``TestYourDevice``, with a ``device`` fixture that gives a device or a name.
 
     Each rule becomes one test. A rule is skipped only for a reason that the device itself gives.
+    Raise ``sequences`` to play more generated sequences of calls.
     """
+
+    sequences = USUAL_SEQUENCES
 
     def pytest_generate_tests(self, metafunc: Any) -> None:
         if "conformance_rule" in metafunc.fixturenames:
@@ -20,7 +23,7 @@ class ConformanceSuite:
     def test_rule(self, device: Device | str, conformance_rule: Rule) -> None:
         import pytest
 
-        result = run_rule(conformance_rule, *resolve(device))
+        result = run_rule(conformance_rule, *resolve(device), self.sequences)
         if result.outcome == "skipped":
             pytest.skip(f"{result.rule}: {result.reason}")
         if result.outcome == "failed":

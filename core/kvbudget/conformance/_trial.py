@@ -1,7 +1,7 @@
 """What a rule works with: a device, sizes that suit it, and allocations that clean up."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,10 @@ from kvbudget.protocols import Capability
 _USUAL_SIZE = 256 * MiB
 _SMALLEST_SIZE = 64 * MiB
 # Drivers round to pages of 2 MiB, and expandable segments grow 20 MiB at a time.
-_GRANULARITY = 24 * MiB
+GRANULARITY = 24 * MiB
+# Free memory is device-wide, so only a mismatch that keeps coming back is the backend's.
+_RETRIES = 3
+USUAL_SEQUENCES = 12
 
 
 class Broken(Exception):
@@ -49,9 +52,10 @@ def rule(*needs: Capability) -> Callable[[Callable[["Trial"], None]], Rule]:
 class Trial:
     """One attempt at one rule. ``name`` is None if the device was not opened by name."""
 
-    def __init__(self, device: Any, name: str | None) -> None:
+    def __init__(self, device: Any, name: str | None, sequences: int = USUAL_SEQUENCES) -> None:
         self.device = device
         self.name = name
+        self.sequences = sequences
 
     def free_bytes(self) -> int:
         return int(self.device.mem_get_info()[0])
@@ -84,8 +88,19 @@ class Trial:
     def expect_about(
         self, what: str, actual: int, expected: int, failure: type[Broken] = Mismatch
     ) -> None:
-        if abs(actual - expected) > max(_GRANULARITY, self.size // 4):
+        if abs(actual - expected) > max(GRANULARITY, self.size // 4):
             raise failure(f"{what} {format_size(actual)}, not about {format_size(expected)}")
+
+
+def retrying(attempt: Callable[[], None]) -> None:
+    for _ in range(_RETRIES):
+        with suppress(Mismatch):
+            return attempt()
+    return attempt()
+
+
+def describe_failure(error: Exception) -> str:
+    return str(error) if isinstance(error, Broken) else f"{type(error).__name__}: {error}"
 
 
 def holding(handle: object, give_back: Callable[[object], object]) -> ExitStack:
