@@ -8,7 +8,9 @@ import sys
 
 import pytest
 
+import kvbudget
 from kvbudget import GiB, MiB, Profile
+from kvbudget.profiling import profile_function, profile_model
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -253,6 +255,11 @@ def noisy():
     ctypes.CDLL(None).puts(b"library")
     os.chdir("..")
 
+def too_large_in_a_thread():
+    from concurrent.futures import ThreadPoolExecutor
+    with ThreadPoolExecutor() as pool:
+        pool.submit(too_large)
+
 def too_large():
     torch.empty(1 << 40, device="cuda")
 """
@@ -315,9 +322,44 @@ def test_a_run_that_saves_nothing_says_so(cli, workloads):
     assert result.code == 1 and "saved.json was not written" in result.err
 
 
+def test_running_out_in_another_thread_is_not_a_fit(cli, workloads):
+    result = cli("profile", "own_workloads:too_large_in_a_thread", *L4, "--json")
+    assert result.code == 1 and "another thread" in result.json["problem"]
+
+
+def test_a_file_that_is_not_a_profile_is_refused_before_the_run(cli, workloads, tmp_path):
+    result = cli("profile", "own_workloads:spike", *L4, "--save", "own_workloads.py")
+    assert result.code == 2 and "left alone" in result.err and "running" not in result.err
+    assert (tmp_path / "own_workloads.py").read_text() == WORKLOADS
+
+
+def test_python_gets_what_the_command_prints_and_the_device_back(cli, model):
+    device, steps = kvbudget.open_device("fake:l4"), []
+    for _ in range(2):
+        report = profile_model(
+            model(), device, max_num_seqs=4, on_progress=lambda *step: steps.append(step)
+        )
+        assert kvbudget.snapshot(device).allocated_bytes < 64 * MiB
+    printed = cli("profile", model(), *L4, "--max-num-seqs", 4, "--json")
+    assert profile_model(model(), "fake:l4", max_num_seqs=4).to_dict() == printed.json
+    assert report.cache.num_blocks == report.budget.blocks(report.cache.block_bytes)
+    assert steps[-1][1] == steps[-1][2] == pytest.approx(report.profile.weights_bytes, rel=0.01)
+
+
+def test_python_can_pass_the_function_itself_with_its_weights_already_loaded():
+    device = kvbudget.open_device("fake:24GiB")
+    device.allocate(4 * GiB)
+    report = profile_function(
+        lambda: device.release(device.allocate(GiB)), device, gpu_memory_utilization=0.5
+    )
+    assert (report.fits, report.budget.available_bytes) == (True, 7 * GiB)
+    with pytest.raises(kvbudget.InputError, match="MODULE:FUNCTION"):
+        profile_function("a model", device)
+
+
 def test_a_file_that_cannot_be_replaced_is_refused_before_the_run(cli, workloads, monkeypatch):
     monkeypatch.setattr(os, "access", lambda *_: False)  # Permissions do not stop root.
-    result = cli("profile", "own_workloads:spike", *L4, "--save", "own_workloads.py")
+    result = cli("profile", "own_workloads:spike", *L4, "--save", "saved.json")
     assert result.code == 2 and "running" not in result.err
 
 

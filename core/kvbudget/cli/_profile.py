@@ -2,37 +2,23 @@
 
 import argparse
 import ctypes
+import functools
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
-from importlib.util import find_spec
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 import attrs
 
-from kvbudget._budget import kv_budget
-from kvbudget._capabilities import supports
-from kvbudget._errors import InputError, InsufficientMemoryError, UnsupportedError
-from kvbudget._profile import Profile
-from kvbudget._registry.devices import open_device, use_device
-from kvbudget._workloads.user_function import names_a_function, profile_function
-from kvbudget.cli._output import print_json, warn
-from kvbudget.cli._profile_model import ModelRun
-from kvbudget.cli._profile_report import Report, memory_figures, show_report
+from kvbudget import InputError, UnsupportedError, open_device
+from kvbudget.cli._output import console, print_json, warn
+from kvbudget.cli._profile_report import show_report
 from kvbudget.cli._serve_command import NewParser, own_flags, usual_engine, warn_of_ignored
 from kvbudget.planning import Engine, choose_engine
-from kvbudget.planning._cards import read_card
 from kvbudget.planning.toolkit import flag
-from kvbudget.protocols import Capability
-
-# These change the weights or replace the budget, so a measurement would not be of what was asked.
-_FOR_PLANS_ONLY = (
-    *("tensor_parallel_size", "pipeline_parallel_size", "quantization", "language_model_only"),
-    *("kv_cache_memory_bytes", "num_gpu_blocks_override", "kv_tokens"),
-)
+from kvbudget.profiling import names_a_function, profile_function, profile_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,8 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(new_parser: NewParser, words: Sequence[str]) -> int:
     args = own_flags(new_parser, words)
+    say_once = functools.cache(warn)
     with _printing_to_stderr(), warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: warn(str(message).removeprefix("kvbudget: "))
+        warnings.showwarning = lambda text, *_: say_once(str(text).removeprefix("kvbudget: "))
         device = open_device(args.device)
         try:
             engine = choose_engine(None, device)
@@ -65,16 +52,37 @@ def main(new_parser: NewParser, words: Sequence[str]) -> int:
             engine = usual_engine()
         command = engine.flags.parse(new_parser(), words)
         target = _target(command.words)
-        _check_settings(target, engine, command.settings)
-        if args.save is not None:
-            args.save = _destination(args.save)
         warn_of_ignored(command)
-        report = _measure(target, device, engine, command.settings, args)
+        options: dict[str, Any] = {"engine": engine, "save": args.save}
+        if names_a_function(target):
+            utilization = _utilization_alone(engine, command.settings)
+            report = profile_function(target, device, gpu_memory_utilization=utilization, **options)
+        else:
+            with _progress(say_once) as show:
+                options |= {"load_format": args.load_format, "on_progress": show}
+                report = profile_model(target, device, **dict(command.settings) | options)
+    for warning in report.warnings:
+        say_once(warning)
     if args.json:
-        print_json(attrs.asdict(report))
+        print_json(report.to_dict())
     else:
         show_report(target, report)
     return 0 if report.fits else 1
+
+
+def _target(words: list[str]) -> str:
+    if len(words) != 1:
+        raise InputError("name one model (a folder, a config.json or a Hub id) or MODULE:FUNCTION")
+    return words[0]
+
+
+def _utilization_alone(engine: Engine, given: Mapping[str, Any]) -> Any:
+    chosen, defaults = attrs.asdict(engine.flags.read(given)), attrs.asdict(engine.flags.read({}))
+    utilization = chosen.pop("gpu_memory_utilization", None)
+    for name, value in chosen.items():
+        if value != defaults[name]:
+            raise InputError(f"{flag(name)} has no effect on your own function; drop it")
+    return utilization
 
 
 @contextmanager
@@ -92,83 +100,17 @@ def _printing_to_stderr() -> Iterator[None]:
         os.close(stdout)
 
 
-def _measure(
-    target: str, device: Any, engine: Engine, given: Mapping[str, Any], args: argparse.Namespace
-) -> Report:
-    card, _ = read_card(device)
-    defaults = engine.defaults(card)
-    chosen = engine.flags.read(given).gpu_memory_utilization
-    utilization = chosen or defaults["gpu_memory_utilization"]
-    emulated = supports(device, Capability.SIMULATED)
-    model = None
-    if not names_a_function(target):
-        batch = defaults["max_num_batched_tokens"], defaults["max_num_seqs"]
-        model = ModelRun(target, device, engine, given, batch, args.load_format, emulated=emulated)
-    report = Report(
-        device=card.name,
-        emulated=emulated,
-        settings={**(model.settings if model else {}), "gpu_memory_utilization": utilization},
-    )
-    measured = None
-    try:
-        measured = model.profile() if model else _profile_function(target, device)
-        if args.save is not None:
-            measured.save(args.save)
-        budget = kv_budget(measured, utilization)
-    except InsufficientMemoryError as error:
-        if measured is None and args.save is not None:
-            warn(f"{args.save} was not written, as the run did not finish")
-        return attrs.evolve(report, problem=str(error))
-    if emulated:
-        warn("a fake has no GPU libraries, whose own memory a real device would add to non-torch")
-    cache, problem = model.cache_within(budget.available_bytes) if model else (None, None)
-    if budget.available_bytes <= 0:
-        problem = f"Nothing is left for the cache: {budget}."
-    memory = memory_figures(measured, budget)
-    return attrs.evolve(report, fits=problem is None, memory=memory, cache=cache, problem=problem)
+@contextmanager
+def _progress(say: Callable[[str], None]) -> Iterator[Callable[[str, int, int | None], None]]:
+    from rich.progress import BarColumn, DownloadColumn, Progress, TimeElapsedColumn
 
+    columns = BarColumn(), DownloadColumn(binary_units=True), TimeElapsedColumn()
+    errors = console(stderr=True)
+    with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar:
+        task = bar.add_task("", total=None, visible=False)
 
-def _profile_function(target: str, device: Any) -> Profile:
-    has_torch = supports(device, Capability.TORCH) and find_spec("torch")
-    with use_device(device), device.torch_device() if has_torch else nullcontext() as name:
-        measured = profile_function(target, device, name)
-    if not (measured.consumed_bytes or measured.peak_increase_bytes):
-        warn(f"{target} took no memory on {name or 'the device'}; check that it runs there")
-    elif not measured.weights_bytes:
-        warn(
-            f"{target} loaded no weights before its batch; if it loads a model, "
-            "have it return a function that runs the batch"
-        )
-    return measured
+        def show(step: str, loaded_bytes: int, total_bytes: int | None) -> None:
+            say(step)
+            bar.update(task, completed=loaded_bytes, total=total_bytes, visible=True)
 
-
-def _target(words: list[str]) -> str:
-    if len(words) != 1:
-        raise InputError("name one model (a folder, a config.json or a Hub id) or MODULE:FUNCTION")
-    return words[0]
-
-
-def _check_settings(target: str, engine: Engine, given: Mapping[str, Any]) -> None:
-    chosen, defaults = (attrs.asdict(engine.flags.read(each)) for each in (given, {}))
-    for name in (name for name, value in chosen.items() if value != defaults[name]):
-        if names_a_function(target) and name != "gpu_memory_utilization":
-            raise InputError(f"{flag(name)} has no effect on your own function; drop it")
-        if name in _FOR_PLANS_ONLY:
-            raise UnsupportedError(
-                f"{flag(name)} cannot be profiled: the whole model is loaded on one device, and "
-                "the cache gets what is left; drop it, or use `kvbudget plan`"
-            )
-
-
-def _destination(name: str) -> Path:
-    """Loading can take minutes, so a path that cannot be written is refused before it."""
-    path = Path(os.path.realpath(name))  # The workload may change directory.
-    with suppress(OSError):
-        # A file is replaced through its folder, and only a pipe or a device is written in place.
-        in_place = path.exists() and not path.is_file()
-        replaceable = path.parent.is_dir() and os.access(path.parent, os.W_OK)
-        if not path.is_dir() and (in_place or replaceable):
-            return path
-    raise InputError(
-        f"cannot write {name!r}; give --save a file in a folder that exists and is writable"
-    )
+        yield show

@@ -1,47 +1,10 @@
-"""What `kvbudget profile` found, as JSON and in the terminal."""
+"""What `kvbudget profile` found, in the terminal."""
 
-from collections.abc import Mapping
-
-import attrs
-
-from kvbudget._budget import Budget
-from kvbudget._profile import Profile
-from kvbudget._units import format_size
+from kvbudget import format_size
 from kvbudget.cli._output import console, printable
-from kvbudget.planning import Cache, Figure
-from kvbudget.planning.toolkit import known
+from kvbudget.profiling import Report
 
 _LABELS = {"non_torch": "non-torch", "withheld": "not free", "kv_cache": "KV cache"}
-
-
-@attrs.frozen(kw_only=True)
-class Report:
-    """``memory`` is None if the run itself did not fit, and ``cache`` also without a layout."""
-
-    fits: bool = False
-    device: str
-    emulated: bool
-    settings: Mapping[str, int | float | str]
-    memory: Mapping[str, Figure] | None = None
-    cache: Cache | None = None
-    problem: str | None = None
-
-
-def memory_figures(measured: Profile, budget: Budget) -> dict[str, Figure]:
-    """The figures after ``requested`` add up to it, and are named as a plan names them."""
-    weights, activations = measured.weights_bytes or 0, measured.peak_increase_bytes or 0
-    sizes = {
-        "weights": weights,
-        "activations": activations,
-        "non_torch": sum(budget.costs.values()) - weights - activations,
-        "withheld": budget.withheld_bytes,
-        "kv_cache": budget.available_bytes,
-    }
-    return {
-        "total": known(budget.total_bytes, "measured"),
-        "requested": known(budget.requested_bytes, "exact"),
-        **{name: known(nbytes, "measured") for name, nbytes in sizes.items()},
-    }
 
 
 def show_report(target: str, report: Report) -> None:

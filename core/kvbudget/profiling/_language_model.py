@@ -8,10 +8,10 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from kvbudget._errors import BackendUnavailableError, InputError, UnsupportedError
-from kvbudget._workloads.failures import reported
 from kvbudget.models._config import MOST_LAYERS
+from kvbudget.profiling._failures import reported
 
-OnProgress = Callable[[int], None]
+OnLoaded = Callable[[int], None]
 OWN_WORKLOAD = "profile it with your own loader, as MODULE:FUNCTION"
 _OTHER_HEAD = re.compile(r"\b\w+(Classification|QuestionAnswering|RewardModel)\b")
 
@@ -53,19 +53,19 @@ class LanguageModel:
         self._options = {"dtype": getattr(torch, dtype), "trust_remote_code": False}
         self._model: Any = None
 
-    def load_dummy(self, device: str, on_progress: OnProgress) -> None:
+    def load_dummy(self, device: str, on_loaded: OnLoaded) -> None:
         """Make random weights on the device, reporting the bytes of each as it is made."""
         import torch
 
         def report(_module: object, _name: str, parameter: Any) -> None:
             if parameter is not None:
-                on_progress(parameter.nbytes)
+                on_loaded(parameter.nbytes)
 
         hook = torch.nn.modules.module.register_module_parameter_registration_hook(report)
         with hook, torch.device(device), _doing("build the model"):
             self._model = self._family.from_config(self._config, **self._options).eval()
 
-    def load(self, source: str, revision: str | None, device: str, on_progress: OnProgress) -> None:
+    def load(self, source: str, revision: str | None, device: str, on_loaded: OnLoaded) -> None:
         """Read a checkpoint's safetensors, and move them to the device."""
         options = {"revision": revision, "use_safetensors": True, "use_kernels": False}
         with _doing(f"load the weights of {source}"):
@@ -74,8 +74,11 @@ class LanguageModel:
             )
             for parameter in model.parameters():
                 parameter.data = parameter.data.to(device)
-                on_progress(parameter.nbytes)
+                on_loaded(parameter.nbytes)
             self._model = model.to(device).eval()
+
+    def unload(self) -> None:
+        self._model = None
 
     def run(self, tokens: int, requests: int) -> None:
         """One forward pass over ``tokens`` without a KV cache, then one sample for each request."""

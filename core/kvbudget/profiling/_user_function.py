@@ -1,4 +1,4 @@
-"""The user's own workload, named as MODULE:FUNCTION."""
+"""The user's own workload, given as a function or named as MODULE:FUNCTION."""
 
 import functools
 import importlib
@@ -8,16 +8,17 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any, cast
 
 from kvbudget._errors import InputError
+from kvbudget._measuring.baseline import infer_baseline
 from kvbudget._measuring.profiling import profile
 from kvbudget._measuring.readings import snapshot
 from kvbudget._profile import Profile
-from kvbudget._workloads.failures import reported
+from kvbudget.profiling._failures import reported
 from kvbudget.protocols import Device
 
 
@@ -25,14 +26,20 @@ def names_a_function(target: str) -> bool:
     return re.fullmatch(r"([\w.]+|.+\.py):[^\W\d][\w.]*", target) is not None
 
 
-def profile_function(target: str, device: Device, torch_device: str | None) -> Profile:
-    """Import and call the function. If it returns a function, that is the batch.
+def name_of(target: Callable[..., object] | str) -> str:
+    return target if isinstance(target, str) else getattr(target, "__qualname__", repr(target))
 
-    What the import allocates counts as weights. A function that takes an argument gets the name of
-    the torch device.
+
+def measure_function(
+    target: Callable[..., object] | str, device: Device, torch_device: str | None
+) -> Profile:
+    """Call the function, importing it if it is named. If it returns a function, that is the batch.
+
+    What the import allocates counts as weights, and so does all that the allocator held before.
     """
-    baseline = snapshot(device)
-    source, _, path = target.rpartition(":")
+    if not (names_a_function(target) if isinstance(target, str) else callable(target)):
+        raise InputError(f"give a function, or its name as MODULE:FUNCTION, not {target!r}")
+    baseline = infer_baseline(snapshot(device))
     returned: object = None
 
     def call(function: Callable[[], object]) -> object:
@@ -40,8 +47,13 @@ def profile_function(target: str, device: Device, torch_device: str | None) -> P
         returned = function()
         return returned
 
-    with _as_script(source), reported(functools.partial(_failure, target)):
-        function = _given_the_device(_find(source, path), torch_device)
+    with ExitStack() as stack:
+        stack.enter_context(reported(functools.partial(_failure, name_of(target))))
+        if isinstance(target, str):
+            source, _, path = target.rpartition(":")
+            stack.enter_context(_as_script(source))
+            target = _find(source, path)
+        function = _given_the_device(target, torch_device)
         measured = profile(device, functools.partial(call, function), baseline=baseline)
         # A torch module is callable too, but needs inputs.
         if callable(returned) and not hasattr(returned, "forward"):

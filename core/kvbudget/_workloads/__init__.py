@@ -1,1 +1,0 @@
-"""What ``kvbudget profile`` runs: a transformers model's dummy batch, or the user's function."""
