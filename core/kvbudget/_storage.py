@@ -27,7 +27,7 @@ def to_json(kind: str, fields: Mapping[str, Any]) -> str:
 
 def from_json(kind: str, text: str | bytes, build: Callable[..., Record]) -> Record:
     try:
-        fields = json.loads(text)
+        fields = json.loads(text, parse_float=_whole_if_possible)
     except (ValueError, RecursionError) as error:
         raise InputError(f"not valid JSON ({error}); save the {kind} again") from None
     if not isinstance(fields, dict) or fields.pop("kind", None) != f"kvbudget.{kind}":
@@ -42,6 +42,12 @@ def from_json(kind: str, text: str | bytes, build: Callable[..., Record]) -> Rec
         return build(**fields)
     except (TypeError, ValueError) as error:
         raise InputError(f"damaged {kind} ({error}); save it again") from None
+
+
+def _whole_if_possible(text: str) -> int | float:
+    """Some tools that rewrite JSON give a size as 1024.0 or 1e3."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
 
 
 def check_destination(path: StrPath, kind: str) -> Path:

@@ -41,6 +41,11 @@ def test_a_file_saved_again_on_windows_loads(record, tmp_path, encoding):
     assert type(record).load(tmp_path / "saved.json") == record
 
 
+def test_a_file_with_sorted_keys_and_decimal_points_loads(record):
+    rewritten = json.dumps(json.loads(record.to_json(), parse_int=float), sort_keys=True)
+    assert type(record).from_json(rewritten) == record
+
+
 def test_format_1_still_opens():
     measured = Profile.load(SAVED / "profile-format-1.json")
     assert (measured.weights_bytes, measured.transient_bytes) == (512 * MiB, GiB)

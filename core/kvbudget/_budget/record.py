@@ -62,8 +62,8 @@ class Budget:
     allocatable_bytes: int | None = size_field(default=None)
     devices: int = size_field(default=1)
     notes: tuple[str, ...] = attrs.field(default=(), converter=as_notes, eq=False)
-    _costs: _Terms = attrs.field(converter=_costs)
-    _reserves: _Terms = attrs.field(factory=dict, converter=_reserves)
+    _costs: _Terms = attrs.field(converter=_costs, eq=frozenset)
+    _reserves: _Terms = attrs.field(factory=dict, converter=_reserves, eq=frozenset)
 
     def __attrs_post_init__(self) -> None:
         if (names := _COST_NAMES.get(self.rule)) and set(self.costs) != set(names):

@@ -1,9 +1,7 @@
 """What each rule requests, and what it charges to that request."""
 
 from collections.abc import Callable, Mapping
-from typing import Literal, get_args
-
-import attrs
+from typing import Literal, NamedTuple, get_args
 
 from kvbudget import rules
 from kvbudget._errors import CapabilityError, InputError, InsufficientMemoryError
@@ -16,8 +14,7 @@ Rule = RuleName | Callable[[Profile, float], int | Mapping[str, int]]
 _UTILIZATION_STEPS = 10_000
 
 
-@attrs.frozen(kw_only=True)
-class Demand:
+class Demand(NamedTuple):
     """What the rules work from. The batch's part of an unemptied cache counts as free."""
 
     profile: Profile
@@ -40,8 +37,7 @@ class Demand:
         return rules.requested(self.profile.after.total_bytes, self.utilization)
 
 
-@attrs.frozen(kw_only=True)
-class Terms:
+class Terms(NamedTuple):
     rule: str
     requested_bytes: int
     costs: Mapping[str, int]

@@ -7,8 +7,6 @@ workspaces outside it, and a tensor that the first run keeps can pin a segment t
 from collections.abc import Callable
 from typing import Any
 
-import attrs
-
 from kvbudget._capabilities import supports
 from kvbudget._measuring.baseline import idle_bytes
 from kvbudget._measuring.disturbance import outside_allocator
@@ -51,14 +49,12 @@ def _given_back(start: Snapshot, after: Snapshot, unknown: int) -> int:
     return last - first + _FIRST_SEGMENTS_BYTES if last > first else 0
 
 
-@attrs.define
 class _Change:
     """What one call took from the driver. It is ``kept`` while its allocation lives."""
 
-    reserved_bytes: int
-    outside_bytes: int
-    kept: bool = False
-    excluded: bool = False
+    def __init__(self, reserved_bytes: int, outside_bytes: int) -> None:
+        self.reserved_bytes, self.outside_bytes = reserved_bytes, outside_bytes
+        self.kept = self.excluded = False
 
 
 class EventLog:

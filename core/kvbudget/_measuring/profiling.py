@@ -154,7 +154,7 @@ def _without_ballast(device: Any, batch: Batch) -> Batch:
     if peak is not None:
         peak -= (loaded.allocated_bytes or 0) - (after.allocated_bytes or 0)
     after = attrs.evolve(after, peak_allocated_bytes=peak, peak_reserved_bytes=None)
-    return attrs.evolve(batch, after=after)
+    return batch._replace(after=after)
 
 
 def _assemble(

@@ -11,7 +11,7 @@ from kvbudget._errors import InputError
 from kvbudget._records import Snapshot
 from kvbudget.protocols import Capability, Device
 
-_collecting = ContextVar("collecting", default=True)
+thorough = ContextVar("thorough", default=True)
 
 
 def snapshot(device: Device, *, settle: bool = True, own_usage: bool = True) -> Snapshot:
@@ -65,16 +65,19 @@ def _identity(device: Any) -> str | None:
 
 @contextmanager
 def without_collecting() -> Iterator[None]:
-    """Spare the readings a garbage collection, for a workload that releases memory only by call."""
-    token = _collecting.set(False)
+    """Collect neither garbage nor the device's events, for a workload that needs neither.
+
+    It must release memory only by call, not run out, and keep what it takes outside the allocator.
+    """
+    token = thorough.set(False)
     try:
         yield
     finally:
-        _collecting.reset(token)
+        thorough.reset(token)
 
 
 def settle_device(device: Any) -> None:
-    if _collecting.get():
+    if thorough.get():
         gc.collect()  # Tensors in reference cycles, such as a loader's, still hold device memory.
     if supports(device, Capability.SYNCHRONIZE):
         device.synchronize()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -10,13 +10,12 @@ from kvbudget._capabilities import supports
 from kvbudget._errors import DeviceOutOfMemoryError
 from kvbudget._measuring.headroom import EventLog, headroom_bytes
 from kvbudget._measuring.peaks import Peaks, PeakWatch, open_watch, outlasting_any_reset
-from kvbudget._measuring.readings import snapshot
+from kvbudget._measuring.readings import snapshot, thorough
 from kvbudget._records import AllocatorStats, Snapshot
 from kvbudget.protocols import Capability
 
 
-@attrs.frozen(kw_only=True)
-class Batch:
+class Batch(NamedTuple):
     """``busy`` was read as the batch ended, and ``after`` once the device had settled.
 
     ``after`` has the batch's own peaks. If they are hidden, ``peak_bound_bytes`` is above them.
@@ -28,8 +27,7 @@ class Batch:
     peak_bound_bytes: int | None
 
 
-@attrs.frozen(kw_only=True)
-class Mark:
+class Mark(NamedTuple):
     """A moment in a window, back to which a step can be excluded."""
 
     stats: AllocatorStats
@@ -100,7 +98,7 @@ def open_window(device: Any, start: Snapshot) -> Iterator[Window]:
         if supports(device, Capability.ALLOCATOR_STATS):
             watch = stack.enter_context(open_watch(device))
             stack.enter_context(outlasting_any_reset(device, watch))
-        if supports(device, Capability.OBSERVATION):
+        if thorough.get() and supports(device, Capability.OBSERVATION):
             log = EventLog(device)
             stack.enter_context(device.observe(log.note))
         yield Window(device, start, watch, log)

@@ -77,7 +77,7 @@ class WindowTracker(PeakTracker):
         if marks is None:  # The caller read the peak elsewhere, so only that figure is known.
             first, *others = (window.mark() for window in self._windows)
             stats = attrs.evolve(first.stats, peak_allocated_bytes=self.excluded_floor)
-            marks = [attrs.evolve(first, stats=stats), *others]
+            marks = [first._replace(stats=stats), *others]
         for window, mark in zip(self._windows, marks, strict=True):
             window.exclude_since(mark)
 
