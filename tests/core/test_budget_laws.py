@@ -11,7 +11,7 @@ from kvbudget import Budget, GiB, MiB, Profile, kv_budget, rules
 from kvbudget._budget import sizing
 from kvbudget._measuring import headroom, window
 from kvbudget_fake import FakeDevice
-from tests.core.instances import start
+from tests.core.instances import spike, start
 from tests.core.unlike_cuda import CountersOnly
 
 pytestmark = [pytest.mark.usefixtures("quick_gc"), pytest.mark.filterwarnings("ignore:kvbudget")]
@@ -123,6 +123,7 @@ any_size = st.integers(1, MiB) | st.integers(MiB, 24 * MiB) | st.integers(24 * M
 steps = st.one_of(
     st.tuples(st.sampled_from(["allocate", "allocate", "malloc", "keep"]), any_size),
     st.tuples(st.sampled_from(["give back", "give back", "neighbour"]), any_size),
+    st.tuples(st.sampled_from(["spike", "keep"]), st.integers(32, 1024).map(lambda n: n * MiB)),
     st.tuples(st.sampled_from(["empty_cache", "reset_peaks"]), st.just(0)),
 )
 cards = st.fixed_dictionaries(
@@ -146,6 +147,8 @@ class Batch:
         for action, size in self.steps:
             if action == "allocate":
                 live.append((device.release, device.allocate(size)))
+            elif action == "spike":
+                spike(device, size)
             elif action == "malloc" and self.raw_is_seen:
                 live.append((device.free, device.malloc(size)))
             elif action == "give back" and live:

@@ -174,8 +174,8 @@ instances = st.fixed_dictionaries(
 @given(st.lists(instances, min_size=2, max_size=4), st.lists(st.integers(0, 3), min_size=40))
 def test_in_any_interleaving_each_instance_gets_what_it_would_alone(group, order):
     def card():
-        """Four of the largest shares, with their contexts and the first process, fill it."""
-        return FakeDevice(total_bytes=64 * GiB, context_bytes=2 * GiB // 5)
+        """Four of the largest shares, with their contexts and the first process, nearly fill it."""
+        return FakeDevice(total_bytes=64 * GiB, context_bytes=400 * MiB)
 
     shared, conductor = card(), Conductor(order, len(group))
 
