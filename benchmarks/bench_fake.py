@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kvbudget_fake import FakeDevice
 from kvbudget_fake._allocator.caching import CachingAllocator
-from kvbudget_fake._ledger import Account, Ledger
+from kvbudget_fake._driver.ledger import Account, Ledger
 from tests.fake import traces
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -44,14 +44,16 @@ def _against_prototype():
     recorded = [traces.load(path) for path in sorted(SHARED.glob("data/traces/*.jsonl.gz"))]
 
     def both_times(trace):
-        rules = traces.rules_of(trace)
+        config = traces.config_of(trace)
 
         def ours():
-            allocator = CachingAllocator(Account(Ledger(ROOM), descending_addresses=True), rules)
+            allocator = CachingAllocator(
+                Account(Ledger(ROOM), descending_addresses=True), config, ROOM
+            )
             _play(trace, allocator.allocate, allocator.release, allocator.empty_cache)
 
         def theirs():
-            allocator = prototype(pad=rules.padding, exp=rules.expandable)
+            allocator = prototype(pad=config.padding, exp=config.expandable)
             _play(trace, allocator.malloc, allocator.free, allocator.empty_cache)
 
         return _least_seconds(ours, theirs)

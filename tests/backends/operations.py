@@ -15,13 +15,18 @@ STREAMS = 3
 
 @attrs.frozen(kw_only=True)
 class Scenario:
-    """`room_bytes` is all that is left free, so that the allocator has to release and retry."""
+    """`room_bytes` is all that is left free, so that the allocator has to release and retry.
 
-    expandable_segments: bool = False
-    max_split_size_bytes: int | None = None
+    `settings` are in the environment, and `changes` are made at random while it runs.
+    """
+
+    settings: str = ""
+    changes: tuple[str, ...] = ()
+    fraction: float | None = None
     streams: int = 1
     graphs: bool = False
     room_bytes: int | None = None
+    backends: tuple[str, ...] = ("cuda", "ascend")
 
 
 _USES = {
@@ -30,15 +35,37 @@ _USES = {
     "tight": {"streams": 2, "room_bytes": GiB},
     "graphs": {"graphs": True},
 }
-_SETTINGS = {
-    "default": {},
-    "expandable": {"expandable_segments": True},
-    "max-split": {"max_split_size_bytes": 64 * MiB},
+_EXPANDABLE, _FIXED = "expandable_segments:True", "expandable_segments:False"
+_SPLIT, _SHARE = "max_split_size_mb:64", "per_process_memory_fraction:0.02"
+_ON_CUDA, _ON_ASCEND = {"backends": ("cuda",)}, {"backends": ("ascend",)}
+_SETTINGS = {"default": "", "expandable": _EXPANDABLE, "max-split": _SPLIT}
+_RARER = {
+    "both": {"settings": f"{_EXPANDABLE},{_SPLIT}", **_ON_CUDA},
+    "rounding": {"settings": f"{_SPLIT},max_non_split_rounding_mb:100"},
+    "divisions": {"settings": "roundup_power2_divisions:4"},
+    "intervals": {"settings": f"roundup_power2_divisions:[2:8,8:1,32:2,>:16],{_EXPANDABLE}"},
+    "large-segments": {"settings": "large_segment_size_mb:50"},
+    "large-pages": {"settings": f"large_segment_size_mb:50,{_EXPANDABLE}"},
+    "fraction": {"settings": _SHARE, **_ON_CUDA},
+    "expandable-fraction": {"settings": _EXPANDABLE, "fraction": 0.02},
+    "collection": {"settings": "garbage_collection_threshold:0.5", "fraction": 0.02},
+    "alignment": {
+        "settings": f"base_addr_aligned_kb:4,segment_size_mb:40,{_EXPANDABLE}",
+        **_ON_ASCEND,
+    },
+    "rejection": {"changes": (f"{_SHARE},throw_on_cudamalloc_oom:True",), **_ON_CUDA},
+    "switching": {"changes": (_EXPANDABLE, _FIXED)},
+    "changing": {"changes": ("max_split_size_mb:20", "", "roundup_power2_divisions:2"), **_ON_CUDA},
 }
 SCENARIOS = {
-    f"{settings}-{use}": Scenario(**_SETTINGS[settings], **_USES[use])
-    for settings in _SETTINGS
+    f"{name}-{use}": Scenario(settings=settings, **_USES[use])
+    for name, settings in _SETTINGS.items()
     for use in _USES
+} | {
+    f"{name}-{use}": Scenario(**options, **_USES[use])
+    for name, options in _RARER.items()
+    for use in ("streams", "tight")
+    if (name, use) not in [("changing", "tight")]
 }
 
 
@@ -52,10 +79,14 @@ def generate(scenario, seed, steps):
         return rng.choice(EDGES_MIB) * MiB + rng.choice(NUDGES)
 
     operations, blocks, graphs = [], [], []
-    for step in range(steps):
+    if scenario.fraction:
+        operations.append(["limit", scenario.fraction])
+    for step in range(len(operations), steps):
         roll = rng.random()
         if roll < 0.02:
             operations.append(["empty_cache"])
+        elif roll < 0.04 and scenario.changes:
+            operations.append(["configure", rng.choice(scenario.changes)])
         elif roll < 0.04 and scenario.graphs:
             operations.append(["capture_graph", [size() for _ in range(rng.randint(1, 8))]])
             graphs.append(step)
@@ -63,7 +94,7 @@ def generate(scenario, seed, steps):
         elif roll < 0.06 and graphs:
             graph = rng.choice(graphs)
             # Both vendors fail an internal assertion if an expandable pool is emptied in parts.
-            output_first = scenario.expandable_segments and graph in blocks
+            output_first = _EXPANDABLE in scenario.settings and graph in blocks
             (blocks if output_first else graphs).remove(graph)
             operations.append(["release" if output_first else "release_graph", graph])
         elif roll < 0.49 and blocks:
@@ -110,6 +141,12 @@ class Player:
 
     def _release_graph(self, _step, taken_at):
         self._device.release_graph(self._graphs.pop(taken_at))
+
+    def _configure(self, _step, text):
+        self._device.process.change_settings(text)
+
+    def _limit(self, _step, fraction):
+        self._device.controls.set_fraction(fraction)
 
     def _empty_cache(self, _step):
         self._device.empty_cache()

@@ -6,13 +6,15 @@
 import gzip
 import itertools
 import json
+import os
 import sys
 import warnings
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import kvbudget
-from kvbudget import MiB
 from kvbudget_fake import FakeDevice
 from tests.backends.operations import SCENARIOS, STREAMS, Player, generate
 from tests.backends.vendors import VENDORS, in_fresh_process
@@ -21,7 +23,8 @@ from tests.backends.vendors import VENDORS, in_fresh_process
 def record(backend, *, seeds, steps):
     """Play every scenario on a real allocator, which reads its settings once in a process."""
     runs = []
-    for settings, names in itertools.groupby(SCENARIOS, key=_torch_settings):
+    possible = [name for name in SCENARIOS if backend in SCENARIOS[name].backends]
+    for (settings, _), names in itertools.groupby(possible, key=_process_for):
         variables = {VENDORS[backend].settings_variable: settings} if settings else {}
         runs += in_fresh_process(_record_here, backend, list(names), seeds, steps, **variables)
     return runs
@@ -37,14 +40,14 @@ def load(path):
 
 
 def fake_for(run, **options):
-    scenario = SCENARIOS[run["scenario"]]
     options.setdefault("allocator", run["backend"])
-    return FakeDevice(
-        run["room_bytes"],
-        expandable_segments=scenario.expandable_segments,
-        max_split_size_bytes=scenario.max_split_size_bytes,
-        **options,
-    )
+    total_bytes = run.get("total_bytes", run["room_bytes"])
+    fake = FakeDevice(total_bytes, **options)
+    fake.malloc(total_bytes - run["room_bytes"])
+    settings = {"PYTORCH_ALLOC_CONF": SCENARIOS[run["scenario"]].settings}
+    with mock.patch.dict(os.environ, settings, clear=True):
+        fake.process.read_environment()
+    return fake
 
 
 def first_difference(run, fake):
@@ -54,17 +57,19 @@ def first_difference(run, fake):
     for step, (ours, theirs) in enumerate(zip(counters, run["counters"], strict=True)):
         if ours != theirs:
             return f"{run['scenario']}, step {step} {run['operations'][step]}: {ours} != {theirs}"
+    # Once settings have changed, the vendors' own counts of these drift, and go below zero.
+    drifting = ("inactive_split", "oversize") if SCENARIOS[run["scenario"]].changes else ()
     for name, ours in fake.statistics().items():
-        if ours != (theirs := run["statistics"][name]):
+        theirs = run["statistics"].get(name, ours)  # Releases add counters.
+        if ours != theirs and not name.startswith(drifting):
             return f"{run['scenario']}, {name}: {ours} != {theirs}"
     return None
 
 
-def _torch_settings(name):
+def _process_for(name):
+    """A change of settings lasts, so a scenario that makes any has a process to itself."""
     scenario = SCENARIOS[name]
-    if scenario.max_split_size_bytes:
-        return f"max_split_size_mb:{scenario.max_split_size_bytes // MiB}"
-    return "expandable_segments:True" if scenario.expandable_segments else ""
+    return scenario.settings, (scenario.changes or scenario.fraction) and name
 
 
 def _record_here(backend, names, seeds, steps):
@@ -81,7 +86,9 @@ def _record_here(backend, names, seeds, steps):
 def _record_run(device, operations, room_bytes):
     runtime = device.runtime
     with leaving_free(device, room_bytes):
-        free, _ = device.mem_get_info()
+        free, total = device.mem_get_info()
+        if any(name == "configure" for name, *_ in operations):
+            device.process.change_settings("expandable_segments:False")  # Undo the last run's.
         device.reset_peaks()
         runtime.reset_accumulated_memory_stats()
         runtime.memory._record_memory_history(context=None, max_entries=10**6)
@@ -92,6 +99,7 @@ def _record_run(device, operations, room_bytes):
     statistics.pop("reserved_bytes_by_private_pools", None)  # Its keys are not JSON.
     return {
         "room_bytes": free,
+        "total_bytes": total,
         "operations": operations,
         "counters": counters,
         "statistics": statistics,
@@ -111,6 +119,10 @@ class _WithStreams:
 
     def __init__(self, device):
         self._device = device
+        self.controls = SimpleNamespace(set_fraction=device.runtime.set_per_process_memory_fraction)
+        self.process = SimpleNamespace(
+            change_settings=device.runtime.memory._set_allocator_settings
+        )
         self._streams = [None, *(device.runtime.Stream() for _ in range(STREAMS - 1))]
 
     def __getattr__(self, name):

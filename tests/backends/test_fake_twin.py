@@ -9,13 +9,14 @@ from tests.backends.recordings import fake_for, first_difference, leaving_free, 
 from tests.backends.vendors import ON_ASCEND_STANDIN, ON_CUDA_STANDIN, run_on
 
 pytestmark = run_on(ON_ASCEND_STANDIN, ON_CUDA_STANDIN)
+TIGHT = "default-tight", "expandable-tight", "max-split-tight"
 
 
 def test_counters_agree_after_every_random_operation(vendor):
     runs = record(vendor.backend, seeds=[1, 2], steps=2000)
     assert [found for run in runs if (found := first_difference(run, fake_for(run)))] == []
 
-    tight = [run["statistics"] for run in runs if run["scenario"].endswith("tight")]
+    tight = [run["statistics"] for run in runs if run["scenario"] in TIGHT]
     assert all(stats["num_alloc_retries"] > stats["num_ooms"] > 0 for stats in tight)
 
 

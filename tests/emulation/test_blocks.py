@@ -175,14 +175,6 @@ def test_a_graph_holds_the_fakes_driver_memory_for_graphs():
         assert fake.process_bytes() == fake.reserved()
 
 
-def test_settings_that_the_fake_does_not_follow_earn_a_warning(monkeypatch, recwarn):
-    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    with emulate(FakeDevice(total_bytes=GiB, expandable_segments=True)):
-        assert not recwarn
-    with pytest.warns(RuntimeWarning, match="is ignored"), emulate(FakeDevice(total_bytes=GiB)):
-        pass
-
-
 def test_torchs_profiler_sees_the_host_only_and_says_so(fake):
     warns = pytest.warns(RuntimeWarning, match="profiler sees nothing")
     with warns, torch.profiler.profile(profile_memory=True) as profiler:

@@ -111,14 +111,14 @@ class Allocator(RuleBasedStateMachine):
 
     @invariant()
     def free_neighbours_are_merged(self):
-        for block in self.device._allocator.blocks():
+        for block in self.device.context.allocator.blocks():
             if block.next and not (block.used or block.next.used):
                 assert block.mapped != block.next.mapped
 
     @invariant()
     def running_counters_equal_a_fresh_count(self):
         running = self.device.statistics()
-        recounted = [block for block in self.device._allocator.blocks() if block.mapped]
+        recounted = [block for block in self.device.context.allocator.blocks() if block.mapped]
         idle = [each for each in recounted if not each.used and (each.previous or each.next)]
         if self.device.settings.expandable_segments:
             idle = []

@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
@@ -44,3 +47,42 @@ def test_each_open_gives_a_fresh_card_with_its_options():
 def test_a_bad_selector_names_its_cause(selector, cause):
     with pytest.raises(InputError, match=cause):
         open_device(f"fake:{selector}")
+
+
+PLUGIN = """
+from kvbudget import GiB
+from kvbudget.cards import Card
+
+def cards():
+    properties = {"multi_processor_count": 7}
+    yield Card(key="acme-1", platform="acme", total_bytes=3 * GiB, context_bytes=GiB // 4,
+               driver_name="ACME One", properties=properties)
+"""
+USES_THE_CARD = """
+import importlib.util, kvbudget
+
+def test_card():
+    kvbudget.open_device("acme:0").allocate(kvbudget.GiB)
+    if importlib.util.find_spec("torch"):
+        import torch
+        card = torch.cuda.get_device_properties(0)
+        assert (card.name, card.multi_processor_count) == ("ACME One", 7)
+"""
+
+
+def test_a_plugins_card_serves_pytest_and_fit(tmp_path):
+    (tmp_path / "acme.py").write_text(PLUGIN)
+    (tmp_path / "test_card.py").write_text(USES_THE_CARD)
+    (metadata := tmp_path / "acme-1.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: acme\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text("[kvbudget.backends.v1]\nacme = acme\n")
+    variables = {"PYTHONPATH": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
+
+    def python(*words):
+        command = [sys.executable, *words]
+        return subprocess.check_output(command, cwd=tmp_path, env=os.environ | variables)
+
+    assert b"1 passed" in python("-m", "pytest", "--fake-device", "acme-1")
+    job = "import kvbudget; kvbudget.open_device('acme:0').allocate(1 << 30)"
+    fit = "-m", "kvbudget", "fit", "--json", "--device", "fake:acme-1", "--", sys.executable
+    assert json.loads(python(*fit, "-c", job))["least"] == 5 << 28

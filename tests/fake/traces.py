@@ -5,6 +5,7 @@ import json
 
 from kvbudget_fake import FakeDevice
 from kvbudget_fake._allocator.caching import CachingAllocator
+from kvbudget_fake._allocator.config import Config
 
 ALLOCATE, FREED, SEGMENT, LIVE_BLOCK, TOTALS = 1, 3, 10, 11, 12
 GROW, SHRINK = (4, 6), (5, 7)
@@ -15,14 +16,15 @@ def load(path):
         return [json.loads(line) for line in file]
 
 
-def rules_of(trace):
+def config_of(trace):
     _, _, padding, expandable, _ = trace[0]
-    return FakeDevice(
+    settings = FakeDevice(
         1 << 40,
         allocator="ascend" if padding else "cuda",
         expandable_segments=bool(expandable),
         tie_break="address",  # Every trace is older than the other order.
-    ).settings.allocator_rules()
+    ).settings
+    return Config.of(settings)
 
 
 class RecordedDriver:
@@ -47,7 +49,7 @@ class RecordedDriver:
 class Replay:
     def __init__(self, trace):
         self.driver = RecordedDriver()
-        self.allocator = CachingAllocator(self.driver, rules_of(trace))
+        self.allocator = CachingAllocator(self.driver, config_of(trace), 1 << 40)
         self.misplaced = 0
         self._live = {}
         self._place_prologue(trace)
@@ -64,15 +66,14 @@ class Replay:
     def _place_segment(self, address, size, stream, small):
         allocator, key = self.allocator, (stream, bool(small))
         self.driver.next_address = address
-        if key not in allocator._own:
-            allocator._own[key] = allocator.new_pool(small=bool(small))
-        pool = allocator._own[key]
-        if allocator.rules.expandable:
-            gap = pool._unmapped[max(pool._unmapped)]
+        pool = allocator.own.get(key) or allocator.new_pool(allocator.own, *key)
+        if allocator.config.expandable:
+            segment = pool.expandable or pool.start_expandable()
+            gap = segment.unmapped[max(segment.unmapped)]
             if address > gap.address:
-                gap = pool._unmapped[address] = gap.split(address - gap.address)
-            return pool._map(gap, size)
-        allocator.reserve(pool, size)
+                gap = segment.unmapped[address] = gap.split(address - gap.address)
+            return segment.map(gap, size)
+        allocator.count_reserved(pool, address, size)
         pool.segments[address] = allocator.new_segment(pool, size, mapped=True)
         return pool.put_back(pool.segments[address])
 

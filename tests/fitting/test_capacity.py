@@ -64,7 +64,7 @@ def test_the_report_draws_a_timeline_and_ends_with_a_marker_that_holds(cli, scri
     guarded = f"import pytest\n{marker}\ndef test_it():{textwrap.indent(NOT_MONOTONIC, '    ')}"
     *_, path = script(OPENING + guarded, "test_job.py")
     assert marker == '@pytest.mark.memory_guard("2500MiB", tolerance=1.1)'
-    # The guard's own readings cast no doubt, and fit's card beats the option's.
+    # The guard's own readings cause no rerun, and fit's card beats the option's.
     command = ("--", sys.executable, "-m", "pytest", "--fake-device=1GiB", path)
     found = cli("fit", "--json", "--device", card, *command).json
     assert figures(found, "least", "runs") == (2100 * MiB, 1)
@@ -74,14 +74,14 @@ def test_the_report_draws_a_timeline_and_ends_with_a_marker_that_holds(cli, scri
 def test_a_torch_test_that_logs_the_cards_size_takes_one_run_and_hides_no_warning(
     cli, script, monkeypatch
 ):
-    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     monkeypatch.setenv("PYTEST_ADDOPTS", "-W ignore")
     source = f"""{FOUR_GIB_TEST}
     import torch
     total_mib = torch.cuda.get_device_properties(0).total_memory / (1 << 20)
     logging.info("%s has %.0f MiB", torch.cuda.get_device_name(), total_mib)
     print(torch.cuda.get_device_properties(0))
-    torch.empty(1 << 30, device="cuda:0")
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in "ab")
+    start.record(), torch.empty(1 << 30, device="cuda:0"), end.record(), start.elapsed_time(end)
     """
     *_, path = script(source, "test_job.py")
     # A command that replaces PYTHONPATH still reaches the card through the pytest plugin.
@@ -89,7 +89,7 @@ def test_a_torch_test_that_logs_the_cards_size_takes_one_run_and_hides_no_warnin
     found = cli("fit", "--json", "--device", "fake:24GiB", "--", *command).json
     assert figures(found, "least", "safe_from", "runs") == (4 * GiB, 4 * GiB, 1)
     [note] = found["notes"]
-    assert "expandable_segments:True is ignored" in note
+    assert "an event's time is the host's" in note
 
 
 def test_a_suite_that_makes_warnings_errors_runs(cli, script, monkeypatch):
@@ -108,7 +108,7 @@ def test_a_safe_capacity_that_takes_too_long_is_labelled(fit, monkeypatch):
     assert "not exact" in found["notes"][0]
 
 
-def test_a_card_that_is_too_small_is_a_sound_no(cli, script):
+def test_a_card_that_is_too_small_is_a_definite_no(cli, script):
     result = cli("fit", "--device", "fake:1GiB", *script(OPENING + NOT_MONOTONIC))
     assert result.code == 1
     assert "DeviceOutOfMemoryError" in result.out
@@ -188,7 +188,7 @@ def test_a_refusal_explains_a_failure_only_if_the_program_got_no_further(fit, af
     assert fit(source)["status"] == status
 
 
-def test_a_doubt_that_comes_to_nothing_costs_two_runs(fit):
+def test_a_suspicion_that_comes_to_nothing_costs_two_runs(fit):
     found = fit("assert device.mem_get_info()[1] > GiB" + NOT_MONOTONIC)
     assert figures(found, "least", "safe_from", "runs") == (1600 * MiB, 1900 * MiB, 3)
 

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from kvbudget import DeviceOutOfMemoryError, GiB, KiB, MiB
 from kvbudget.fitting._replay import least_capacity, safe_capacity
 from kvbudget_fake import FakeDevice
-from kvbudget_fake._events import observer_makers
-from kvbudget_fake._fitting.recorder import Recorder
-from kvbudget_fake._fitting.trace import Trace
+from kvbudget_fake._device.process import device_listeners
+from kvbudget_fake._recording.recorder import Recorder
+from kvbudget_fake._recording.trace import Trace
 
 GRAIN = 2 * MiB  # Every size that these programs take from the driver is a multiple of this.
 
@@ -23,6 +23,7 @@ steps = st.one_of(
     st.tuples(st.sampled_from(["allocate"] * 5 + ["side", "malloc", "graph", "neighbour"]), sizes),
     st.tuples(st.just("undo"), st.integers(0, 9)),
     st.tuples(st.just("undo"), st.integers(0, 9)) | st.just(("empty", 0)),
+    st.tuples(st.sampled_from(["limit", "switch"]), st.integers(0, 1)),
 )
 cards = st.sampled_from(
     [
@@ -31,6 +32,7 @@ cards = st.sampled_from(
         {"expandable_segments": True},
         {"allocator": "ascend", "expandable_segments": True},
         {"max_split_size_bytes": 24 * MiB, "graph_bytes": MiB},
+        {"expandable_segments": True, "max_split_size_bytes": 24 * MiB},
     ]
 )
 NOT_MONOTONIC = [
@@ -55,6 +57,10 @@ def run(program, total_bytes, card):
             other = device.neighbour()
             other.allocate(size)
             undos.append((FakeDevice.close, other))
+        elif step == "limit":
+            device.controls.set_fraction(0.5)
+        elif step == "switch":
+            device.process.change_settings(f"expandable_segments:{size % 2 == 0}")
         elif step == "empty":
             device.empty_cache()
         elif undos:
@@ -73,12 +79,12 @@ def fits(program, total_bytes, card):
 @contextmanager
 def recorded(program, card):
     with tempfile.TemporaryDirectory() as folder:
-        recorder = Recorder(Trace(Path(folder)))
-        observer_makers.append(recorder.observer_for)
+        recorder = Recorder(Trace(Path(folder)), None)
+        device_listeners.append(recorder.follow)
         try:
             run(program, 8 * GiB, card)
         finally:
-            observer_makers.pop()
+            device_listeners.pop()
             recorder.stop()
         yield FakeDevice(GiB).rehearsal().recording(Path(folder), 8 * GiB)
 
@@ -92,7 +98,10 @@ def test_replay_agrees_with_brute_force(steps, card):
         least = least_capacity(recording, math.inf, print)
         safe_from = safe_capacity(recording, 8 * GiB, math.inf, print)
         assert safe_capacity(recording, least, math.inf, print) == safe_from
-        top = max(recording.levels) + 10 * GRAIN
+        top = (
+            max(recording.levels) * (2 if ("limit", 0) in steps or ("limit", 1) in steps else 1)
+            + 30 * GRAIN
+        )
     capacities = range(card.get("context_bytes", GRAIN), top, GRAIN)
     passing = [capacity for capacity in capacities if fits(program, capacity, card)]
     assert least == passing[0]

@@ -7,7 +7,7 @@ import attrs
 
 import kvbudget
 from kvbudget_fake import FakeDevice
-from kvbudget_fake._ledger import Account
+from kvbudget_fake._driver.ledger import Account
 from tests.backends.operations import STREAMS
 from tests.backends.recordings import fake_for, first_difference
 from tests.backends.workloads import PAGE, profile_spike, profiles_beside, raw_costs

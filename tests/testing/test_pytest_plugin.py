@@ -84,7 +84,7 @@ def test_unused_it_imports_nothing_else(pytester):
 
         def test_modules():
             assert "kvbudget_fake.pytest_plugin" in sys.modules
-            assert not {"torch", "kvbudget", "kvbudget_fake._device"} & set(sys.modules)
+            assert not {"torch", "kvbudget", "kvbudget_fake._fake"} & set(sys.modules)
         """
     )
     pytester.runpytest_subprocess().assert_outcomes(passed=1)

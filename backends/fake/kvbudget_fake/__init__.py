@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from kvbudget_fake._backend import backend
-    from kvbudget_fake._device import FakeDevice
     from kvbudget_fake._emulation import emulate
+    from kvbudget_fake._fake import FakeDevice
 
 __all__ = ["FakeDevice", "backend", "emulate"]
 
-_MODULES = {"FakeDevice": "_device", "backend": "_backend", "emulate": "_emulation"}
+_MODULES = {"FakeDevice": "_fake", "backend": "_backend", "emulate": "_emulation"}
 
 
 def __getattr__(name: str) -> object:

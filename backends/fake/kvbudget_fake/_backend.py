@@ -4,9 +4,10 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from kvbudget import DeviceInfo, GiB, InputError, MiB, parse_size
+from kvbudget import DeviceInfo, GiB, InputError, MiB, open_device, parse_size
 from kvbudget.cards import find_card, list_cards
-from kvbudget_fake._device import FakeDevice
+from kvbudget_fake._fake import FakeDevice
+from kvbudget_fake._startup import join_late
 
 _INDEXES = tuple("01234567")
 _INDEXED_CARD_BYTES = 80 * GiB
@@ -20,8 +21,14 @@ def _switch(text: str) -> bool:
     return text.lower() == "true"
 
 
+def _count(text: str) -> object:
+    return int(text) if re.fullmatch(r"-?[0-9]{1,18}", text) else text
+
+
 _OPTIONS: dict[str, tuple[str, Callable[[str], object]]] = {
     "allocator": ("allocator", str.lower),
+    "count": ("count", _count),
+    "values": ("values", str.lower),
     "context": ("context_bytes", parse_size),
     "expandable_segments": ("expandable_segments", _switch),
     "max_split_size": ("max_split_size_bytes", parse_size),
@@ -34,10 +41,14 @@ class FakeBackend:
     detectable = False
 
     def devices(self) -> Mapping[str, DeviceInfo]:
+        join_late(searching=True)
         return {"0": self.open("0").describe()} | {card.key: card.info for card in list_cards()}
 
     def open(self, selector: str) -> FakeDevice:
         """Open ``CARD[,OPTION=VALUE...]``, where the card is an index, a name or a size."""
+        if join_late():  # The name may now be that of the run's own card.
+            joined: FakeDevice = open_device(f"fake:{selector}")
+            return joined
         card, *options = re.split(r",(?=\s*[^\d\s])", selector)
         return FakeDevice(**_card(card.strip() or "0") | dict(map(_option, options)))
 
@@ -51,7 +62,7 @@ def _card(text: str) -> dict[str, Any]:
             "total_bytes": card.total_bytes,
             "context_bytes": card.context_bytes or 0,
             "allocator": card.allocator or "cuda",
-            "info": card.info,
+            "card": card,
         }
     total = parse_size(text)
     if total < MiB:
@@ -68,3 +79,9 @@ def _option(text: str) -> tuple[str, Any]:
 
 
 backend = FakeBackend()
+
+
+def open_card(card: object) -> FakeDevice:
+    """Open a fresh card, named as on the command line, with or without ``fake:``."""
+    name = str(card).strip()
+    return backend.open(name[len("fake:") :] if name.lower().startswith("fake:") else name)

@@ -5,18 +5,20 @@ pytest imports this wherever kvbudget is installed, so each hook imports what it
 
 import os
 from collections.abc import Generator, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
 
-from kvbudget_fake._fitting import CARD_VARIABLE
+from kvbudget_fake._launching import CARD_VARIABLE
 
 if TYPE_CHECKING:
-    from kvbudget_fake._device import FakeDevice
-    from kvbudget_fake._fitting.trace import Trace
+    from kvbudget_fake._fake import FakeDevice
+    from kvbudget_fake._recording.reporter import Reporter
 
 __all__ = ["fake_device"]
 
+_TESTS_VARIABLE = "KVBUDGET_FIT_TESTS"
 _suite_card = pytest.StashKey["FakeDevice | None"]()
 
 
@@ -24,7 +26,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.getgroup("kvbudget").addoption(
         "--fake-device",
         metavar="CARD",
-        help="run the suite with torch emulated on a fake card, such as l4 or 24GiB",
+        help="run the suite with torch emulated on fake cards, such as l4, 24GiB or l4,count=2",
     )
 
 
@@ -40,6 +42,8 @@ def pytest_configure(config: pytest.Config) -> None:
         "the test takes more device memory than baseline times tolerance, or keeps more than leak",
     )
     _use_card(config, config.getoption("fake_device"))  # For a plugin that a conftest.py loaded.
+    if folder := os.environ.get(_TESTS_VARIABLE):
+        config.pluginmanager.register(_TestMeasurer(folder))
 
 
 def _use_card(config: pytest.Config, card: str | None) -> None:
@@ -48,57 +52,103 @@ def _use_card(config: pytest.Config, card: str | None) -> None:
     from contextlib import ExitStack
 
     from kvbudget import KVBudgetError
-    from kvbudget_fake._fitting import standing
+    from kvbudget_fake import _startup
+    from kvbudget_fake._backend import open_card
+    from kvbudget_fake._fake import FakeDevice
+    from kvbudget_fake._launching.occupying import current_process, start_run
 
-    # Python adopts a parent's card as it starts, unless the command replaced PYTHONPATH. The card
-    # of `kvbudget fit` beats the option, because a rerun must be able to resize it.
-    if trace := standing.adopt_inherited_card():
-        config.pluginmanager.register(_SkipRecorder(trace))
+    # Python joins a parent's run as it starts, unless the command replaced PYTHONPATH. The cards
+    # of `kvbudget fit` and `run` beat the option, as those must be able to measure and resize them.
+    _startup.join_inherited_run()
+    process = current_process()
+    if _startup.reporter:
+        config.pluginmanager.register(_TestRecorder(_startup.reporter))
     elif card is not None:
         stack = ExitStack()
         config.add_cleanup(stack.close)
         try:
-            stack.enter_context(standing.stand_on(standing.open_card(card)))
+            settings = open_card(card).settings
+            if process is None or process.machine.settings != settings:  # Not pytest-xdist's.
+                process = stack.enter_context(start_run(FakeDevice, settings))
         except KVBudgetError as error:
             raise pytest.UsageError(f"--fake-device: {error}") from None
-    config.stash[_suite_card] = standing.current_card()
+    config.stash[_suite_card] = process.device(0) if process else None
 
 
-class _SkipRecorder:
-    """Tells `kvbudget fit` of skips, since a suite that skips on a small card still passes."""
+class _TestRecorder:
+    """Tells `kvbudget fit` where each test begins and ends.
 
-    def __init__(self, trace: "Trace") -> None:
-        self._trace = trace
+    It also reports skips, since a suite that skips on a small card still passes.
+    """
+
+    def __init__(self, reporter: "Reporter") -> None:
+        self._reporter = reporter
 
     def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
         if report.skipped:
-            self._trace.add_skipped_test(report.nodeid)
+            self._reporter.trace.add_skipped_test(report.nodeid)
 
     pytest_collectreport = pytest_runtest_logreport
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        if self._reporter.recorder is None:
+            return (yield)
+        with self._reporter.recorder.test(item.nodeid):
+            return (yield)
+
+
+class _TestMeasurer:
+    """On a device that cannot be replayed, `kvbudget fit` has the guard measure each test."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = Path(folder)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        with (self._folder / "tests").open("a") as file:
+            if not (self._folder / "measure").exists():
+                return (yield)
+            import json
+
+            from kvbudget.testing import memory_guard
+
+            with memory_guard(leak="1024TiB") as guard:
+                yield
+            file.write(json.dumps([item.nodeid, guard.used_bytes]) + "\n")
 
 
 def pytest_report_header(config: pytest.Config) -> str | None:
     card = config.stash.get(_suite_card, None)
     if card is None:
         return None
-    return f"kvbudget: torch is emulated on a fake {card.settings.description().name}"
+    count, name = card.settings.count, card.settings.description().name
+    cards = f"a fake {name}" if count == 1 else f"{count} fake cards, each a {name}"
+    return f"kvbudget: torch is emulated on {cards}"
 
 
 @pytest.fixture
 def fake_device(request: pytest.FixtureRequest) -> Iterator["FakeDevice"]:
     """A fake card, which ``kvbudget.open_device()`` also gives during the test.
 
-    It is the card that the whole run is on, if any, and otherwise a fresh one. Parametrize it
+    It is the first card that the whole run is on, if any, and otherwise a fresh one. Parametrize it
     indirectly with names such as ``"l4"`` or ``"24GiB"`` to choose fresh cards. In a run that is
     emulated, torch follows it.
     """
     from kvbudget import use_device
-    from kvbudget_fake._fitting.standing import current_card, open_card, stand_on
+    from kvbudget_fake._backend import open_card
+    from kvbudget_fake._fake import FakeDevice
+    from kvbudget_fake._launching.occupying import current_process, start_run
 
-    chosen, suite_card = getattr(request, "param", None), current_card()
-    device = (suite_card or open_card("0")) if chosen is None else open_card(chosen)
-    with use_device(device) if suite_card in (None, device) else stand_on(device):
-        yield device
+    chosen, suite = getattr(request, "param", None), current_process()
+    if suite is None:
+        with use_device(device := open_card("0" if chosen is None else chosen)):
+            yield device
+    elif chosen is None:
+        yield suite.device(0)
+    else:
+        with start_run(FakeDevice, open_card(chosen).settings) as process:
+            yield process.device(0)
 
 
 @pytest.hookimpl(wrapper=True)

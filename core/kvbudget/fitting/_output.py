@@ -1,8 +1,11 @@
 """Reading a command's output, of any length, for signs that memory ran short."""
 
 import enum
+import functools
 import re
+import tomllib
 from collections.abc import Iterable
+from pathlib import Path
 
 _TAIL_BYTES = 8192
 _LONGEST_LINE = 1 << 16
@@ -20,46 +23,21 @@ class Outcome(enum.Enum):
     INCONCLUSIVE = enum.auto()
 
 
-_EXHAUSTED = (
-    # torch on each device type, and the CUDA and HIP runtimes' own wording.
-    "cuda out of memory",
-    "hip out of memory",
-    "npu out of memory",
-    "xpu out of memory",
-    "error: out of memory",
-    "outofmemoryerror:",
-    "_status_alloc_failed",
-    "cuda_error_out_of_memory",
-    "cudaerrormemoryallocation",
-    # Triton.
-    "[cuda]: out of memory",
-    # CANN: EL0004 and 207001 are its codes for a failed device allocation.
-    "el0004",
-    "failed to apply for memory",
-    "error code is 207001",
-    "error code:207001",
-    # vLLM, when the share that it was told to take is not free.
-    "is less than desired gpu memory utilization",
-)
-_SHORTFALL = (
-    "no available memory for the cache blocks",
-    "larger than the available kv cache memory",
-    "tokens that can be stored in kv cache",
-    "cannot auto-fit max_model_len",
-    "exceeds available mamba cache blocks",
-    "insufficientmemoryerror:",
-)
+@functools.cache
+def _known_messages() -> dict[str, list[str]]:
+    return tomllib.loads(Path(__file__).with_name("messages.toml").read_text(encoding="utf-8"))
 
 
 class OutputScanner:
     """Keeps the end of a stream, and which kinds of message it held. Case is ignored."""
 
     def __init__(self, own_messages: Iterable[str] = ()) -> None:
+        known = _known_messages()
         self._sought = {
-            Outcome.EXHAUSTED: [message.encode() for message in _EXHAUSTED],
+            Outcome.EXHAUSTED: [message.encode() for message in known["exhausted"]],
             Outcome.SHORTFALL: [
                 message.strip().encode(errors="surrogateescape").lower()
-                for message in (*_SHORTFALL, *own_messages)
+                for message in (*known["shortfall"], *own_messages)
             ],
         }
         self._seen: set[Outcome] = set()

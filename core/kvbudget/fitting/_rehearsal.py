@@ -1,15 +1,29 @@
-"""The contract between `kvbudget fit` and a device that can stand in for a card."""
+"""The contract between `kvbudget fit` or `run` and a device that can stand in for cards."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import attrs
 
 
 @attrs.frozen(kw_only=True)
+class TestMemory:
+    """``used_bytes`` is what the guard measures of a test's body.
+
+    ``peak_bytes`` is the most on any one card meanwhile, fixtures and other processes included.
+    """
+
+    __test__ = False
+
+    name: str
+    used_bytes: int
+    peak_bytes: int | None = None
+
+
+@attrs.frozen(kw_only=True)
 class Recording:
-    """What one run did to a simulated card."""
+    """What one run did to a simulated card or, of several cards, to the fullest."""
 
     levels: Iterable[int]
     """The memory in use after each event."""
@@ -37,6 +51,18 @@ class Recording:
     """Whatever else a reader of the figures should know."""
     replay: Callable[[int], tuple[bool, range]]
     """Tell whether the run fits a capacity, and on which capacities exactly the same happens."""
+    unhandled_refusal: bool = False
+    """An allocation failed with no handler above it, so its thread or process left work undone."""
+    card_peak_bytes: Sequence[int] = ()
+    """The peak of each card."""
+    guarded_bytes: int | None = None
+    """The most that one process held on one card, besides its context."""
+    tests: Sequence[TestMemory] | None = None
+    """The pytest tests that ran, or None if they were not followed."""
+    process_ids: Collection[int] | None = None
+    """The processes that were shown the simulated cards, or None if that is not known."""
+    unmeasured: str | None = None
+    """Why some of the command's work is known to be missing from the recording."""
 
 
 class Rehearsal(Protocol):
@@ -47,3 +73,24 @@ class Rehearsal(Protocol):
 
     def recording(self, folder: Path, total_bytes: int) -> Recording | None:
         """Read the finished run, or return None if it asked for no memory."""
+
+
+@attrs.frozen(kw_only=True)
+class LaunchReport:
+    """Each card's peak, the processes that were shown the cards, and a pickled memory snapshot."""
+
+    peak_bytes: Sequence[int]
+    process_ids: Collection[int]
+    notes: Sequence[str] = ()
+    snapshot: bytes | None = None
+
+
+@runtime_checkable
+class Launcher(Protocol):
+    """A rehearsal that also serves `kvbudget run`, which needs no record of each allocation."""
+
+    def launch(self, folder: Path, *, snapshot: bool) -> Mapping[str, str]:
+        """Give the variables that make a command use the cards. The folder is empty."""
+
+    def report(self, folder: Path, *, snapshot: bool) -> LaunchReport:
+        """Read the finished run."""

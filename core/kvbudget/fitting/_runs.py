@@ -2,18 +2,41 @@
 
 import os
 import select
+import shutil
 import signal
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 import attrs
 
+from kvbudget._errors import InputError
 from kvbudget.fitting._output import Outcome, OutputScanner
-from kvbudget.fitting._processes import process_tree
+from kvbudget.fitting._processes import Scratch, process_tree
 
 SAMPLE_SECONDS = 0.02
-_LINGER_SECONDS = 0.5  # Helpers such as multiprocessing's resource tracker exit just after.
 _PIPE_BYTES = 1 << 20
+
+
+def checked_arguments(command: Sequence[str | os.PathLike[str]]) -> list[str]:
+    words = [command] if isinstance(command, str | os.PathLike) else command
+    arguments = [os.fspath(word) for word in words]
+    if not arguments:
+        raise InputError("no command to run; give one after --, such as `-- pytest test_model.py`")
+    if shutil.which(arguments[0]) is None:
+        example = "env NAME=VALUE python script.py" if "=" in arguments[0] else "python script.py"
+        raise InputError(
+            f"cannot find a program {arguments[0]!r} to run; after -- give a program and its "
+            f"arguments as separate words, such as `-- {example}`"
+        )
+    return arguments
+
+
+def off_the_card(torch_users: Mapping[int, str], on_card: Collection[int] | None) -> str | None:
+    """Describe a process that ran torch without being shown the simulated cards, if one did."""
+    for pid, command in torch_users.items():
+        if on_card is not None and pid not in on_card:
+            return f"process {pid} (`{command:.80}`) ran torch without the fake"
+    return None
 
 
 @attrs.frozen(kw_only=True)
@@ -26,13 +49,17 @@ class Command:
 
 @attrs.frozen(kw_only=True)
 class Run:
-    """``exit_status`` is None after a timeout. ``strays`` outlived the command, and were ended."""
+    """``exit_status`` is None after a timeout. ``strays`` outlived the command, and were ended.
+
+    ``torch_users`` has the command line of each process that was seen to load torch.
+    """
 
     outcome: Outcome
     exit_status: int | None
     seconds: float
     output: str
     strays: int
+    torch_users: Mapping[int, str]
 
     @property
     def ending(self) -> str:
@@ -48,6 +75,7 @@ class Run:
 def run_command(
     command: Command,
     variables: Mapping[str, str],
+    scratch: Scratch,
     sample: Callable[[Collection[int]], None] | None = None,
 ) -> Run:
     """Run to the end or the timeout, and leave no process behind.
@@ -56,22 +84,19 @@ def run_command(
     """
     scanner = OutputScanner(command.oom_messages)
     started = next_sample = time.monotonic()
-    with process_tree() as tree:
-        environment = {"PYTHONUNBUFFERED": "1", **os.environ, **command.variables, **variables}
-        root = tree.start(command.arguments, environment)
-        assert root.stdout is not None
-        with root.stdout as pipe:
-            # The end of the output means nothing: a child may keep the pipe, or the root close it.
-            while root.poll() is None and time.monotonic() < started + command.timeout_seconds:
-                if sample and time.monotonic() >= next_sample:
-                    sample([member.pid for member in tree.living()])
-                    next_sample = time.monotonic() + SAMPLE_SECONDS
-                scanner.feed(_read(pipe.fileno()))
-            status, seconds = root.returncode, time.monotonic() - started
-            strays = [] if status is None else tree.wait(_LINGER_SECONDS)
-            scanner.feed(_read(pipe.fileno()))
-            if sample and status is not None:
-                sample([member.pid for member in strays])
+    environment = {"PYTHONUNBUFFERED": "1", **os.environ, **command.variables, **variables}
+    with process_tree(command.arguments, environment, scratch, captured=True) as tree:
+        # The end of the output means nothing: a child may keep the pipe, or the root close it.
+        while tree.poll() is None and time.monotonic() < started + command.timeout_seconds:
+            if sample and time.monotonic() >= next_sample:
+                sample([member.pid for member in tree.living()])
+                next_sample = time.monotonic() + SAMPLE_SECONDS
+            scanner.feed(_read(tree.output))
+        status, seconds = tree.exit_status, time.monotonic() - started
+        strays = [] if status is None else tree.stragglers()
+        scanner.feed(_read(tree.output))
+        if sample and status is not None:
+            sample([member.pid for member in strays])
     outcomes = {0: Outcome.PASS, None: Outcome.INCONCLUSIVE}
     return Run(
         outcome=outcomes.get(status, scanner.failure),
@@ -79,6 +104,7 @@ def run_command(
         seconds=seconds,
         output=scanner.tail,
         strays=len(strays),
+        torch_users=tree.torch_users,
     )
 
 

@@ -1,6 +1,6 @@
 """How much memory a run used: recorded on a simulated card, or sampled on a real one."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Literal
 
 import attrs
@@ -43,6 +43,8 @@ class Usage:
     timeline: tuple[int, ...] = attrs.field(converter=tuple[int, ...])
     left_bytes: int
     context_bytes: int | None = None
+    card_peak_bytes: Sequence[int] = ()
+    guarded_bytes: int | None = None
 
     @property
     def peak_bytes(self) -> int:

@@ -1,16 +1,21 @@
 """Searching for the least value of an environment variable."""
 
 import re
+from collections.abc import Callable
 from decimal import Decimal
 
 import attrs
 
 from kvbudget._errors import InputError
-from kvbudget.fitting._bisection import bisect, confirm, midpoint
+from kvbudget._units import checked_bytes, parse_size
+from kvbudget.fitting._bisection import DEFAULT_STEP, bisect, confirm, midpoint
 from kvbudget.fitting._output import Outcome
 from kvbudget.fitting._trials import SearchStopped, Status, Trials, Value, show_value
 
 _MOST_GUESSES = 6
+_PLAIN_NUMBER = re.compile(r"\s*(\d{1,18}\.?\d{0,9}|\.\d{1,9})\s*")
+
+Bound = int | float | Decimal | str | None
 
 
 @attrs.frozen(kw_only=True)
@@ -34,6 +39,38 @@ class Variable:
                 f"{show_value(self.step)} above --low, {show_value(self.low)}; for units other "
                 "than bytes, give all three as plain numbers"
             )
+
+    def setting(self, value: Value) -> dict[str, str]:
+        return {self.name: f"{Decimal(value):f}"}
+
+
+def read_variable(
+    name: str, low: Bound, high: Bound, step: Bound, free_bytes: Callable[[], int]
+) -> Variable:
+    """The bounds are sizes, unless all three are plain numbers, in the command's own units."""
+    texts = [f"{Decimal(str(each)):f}" if _is_number(each) else each for each in (low, high, step)]
+    plain = [isinstance(text, str) and bool(_PLAIN_NUMBER.fullmatch(text)) for text in texts]
+    if all(plain):
+        least, most, stride = (Decimal(str(text)) for text in texts)
+        return Variable(name=name, low=least, high=most, step=stride)
+    if any(bare and "." in str(text) for bare, text in zip(plain, texts, strict=True)):
+        raise InputError("for units other than bytes, give all of --low, --high and --step")
+    step_bytes = DEFAULT_STEP if step is None else _size(step, "step")
+    return Variable(
+        name=name,
+        low=step_bytes if low is None else _size(low, "low"),
+        high=free_bytes() if high is None else _size(high, "high"),
+        step=step_bytes,
+        high_is_guess=high is None,
+    )
+
+
+def _is_number(bound: Bound) -> bool:
+    return type(bound) in (int, float, Decimal)
+
+
+def _size(bound: Bound, name: str) -> int:
+    return parse_size(bound) if isinstance(bound, str) else checked_bytes(bound, name)
 
 
 def search_variable(trials: Trials, variable: Variable) -> None:
@@ -61,7 +98,7 @@ def search_variable(trials: Trials, variable: Variable) -> None:
 
 def _probe(trials: Trials, variable: Variable, value: Value) -> Outcome:
     label = f"{variable.name}={show_value(value)}"
-    return trials.run(label, variables={variable.name: f"{Decimal(value):f}"})
+    return trials.run(label, variables=variable.setting(value))
 
 
 def _passing_value(trials: Trials, variable: Variable) -> Value:

@@ -2,8 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
 import attrs
@@ -11,33 +10,35 @@ import attrs
 from kvbudget._errors import InputError
 from kvbudget._units import KiB, checked_bytes, format_size, parse_size
 from kvbudget.protocols import Device
+from kvbudget.testing._decorating import block_or_decorator
 from kvbudget.testing._sections import collect_sections
 from kvbudget.testing._use import MemoryGuardError, Use, measure_use
 
 
 @attrs.define(kw_only=True)
 class GuardResult:
-    """Filled in when the block ends. For a section that ran several times, the worst figures."""
+    """Filled in when the block ends. Of several cards, or runs of a section, the worst figures."""
 
     used_bytes: int | None = None
     leaked_bytes: int | None = None
 
 
-@contextmanager
+@block_or_decorator
 def memory_guard(
     baseline: int | float | str | None = None,
     *,
     tolerance: float = 1.0,
     leak: int | float | str | None = None,
     section: str | None = None,
-    device: Device | None = None,
+    device: Device | Sequence[Device] | None = None,
 ) -> Iterator[GuardResult]:
     """Raise ``MemoryGuardError`` if the block takes more than ``baseline * tolerance``.
 
     With ``leak``, also raise if it keeps more than that. Sizes are bytes, or text such as
     ``"0.2GiB"``. With ``section``, judge each ``memory_section`` of that name that runs during the
     block, and raise if none does. The block's own exceptions pass through unchanged. The object
-    yielded has ``used_bytes`` and ``leaked_bytes`` once the block has ended.
+    yielded has ``used_bytes`` and ``leaked_bytes`` once the block has ended. Of several cards, the
+    worst counts. As a decorator it guards each call, and a coroutine or generator to its end.
     """
     baseline_bytes, leak_bytes = _size(baseline, "baseline"), _size(leak, "leak")
     if baseline_bytes is None and leak_bytes is None:
@@ -59,7 +60,7 @@ def memory_guard(
             f"memory_guard: {subject} took no memory from the device that was measured; if it uses "
             "another, give that one as device=, and if it works in another process, mark a section",
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
 
     faults = []

@@ -10,13 +10,14 @@ import json
 import os
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import attrs
 
 from kvbudget.protocols import Device
+from kvbudget.testing._decorating import block_or_decorator
 from kvbudget.testing._use import MemoryGuardError, Use, measure_use
 
 
@@ -42,11 +43,11 @@ def collect_sections(name: str, results: list[Use]) -> Iterator[None]:
             f"section {name!r} began but did not finish: it raised, its process died, or the guard "
             "did not wait for it"
         )
-    results.extend(Use(**json.loads(report)) for report in reports)
+    results.extend(Use(**use) for report in reports for use in json.loads(report))
 
 
-@contextmanager
-def memory_section(name: str, *, device: Device | None = None) -> Iterator[None]:
+@block_or_decorator
+def memory_section(name: str, *, device: Device | Sequence[Device] | None = None) -> Iterator[None]:
     """Mark code for ``memory_guard(section=name)``, in the guard's process or any descendant.
 
     It also works as a decorator. Where no guard waits for it, it does not touch the device.
@@ -67,7 +68,7 @@ def memory_section(name: str, *, device: Device | None = None) -> Iterator[None]
     _write(reports, "")
     with measure_use(device, results):
         yield
-    _write(reports, json.dumps(attrs.asdict(results[0])))
+    _write(reports, json.dumps([attrs.asdict(use) for use in results]))
 
 
 def _write(reports: list[Path], text: str) -> None:

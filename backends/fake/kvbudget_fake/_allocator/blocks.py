@@ -2,10 +2,7 @@
 
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from kvbudget_fake._allocator.pools import Pool
+from typing import Any
 
 ORDER_BITS = 128
 _RUN = 256
@@ -17,9 +14,13 @@ class Block:
     __slots__ = ("address", "key", "mapped", "next", "order", "pool", "previous", "size", "used")
     key: int
 
+    @property
+    def is_whole_segment(self) -> bool:
+        return not (self.previous or self.next)
+
     def __init__(
         self,
-        pool: "Pool",
+        pool: Any,
         address: int,
         size: int,
         order: int,
@@ -118,3 +119,9 @@ class FreeBlocks:
 
     def ascending(self) -> list[Block]:
         return [self._blocks[key] for run in self._runs for key in run]
+
+    def ascending_from(self, size: int) -> Iterator[Block]:
+        block = self.first_from(size)
+        while block:
+            yield block
+            block = self.first_from(block.size, block.order + 1)

@@ -7,6 +7,7 @@ import attrs
 
 from kvbudget_fake._allocator.blocks import Block
 from kvbudget_fake._allocator.caching import CachingAllocator
+from kvbudget_fake._allocator.config import UNLIMITED
 from kvbudget_fake._allocator.pools import Pool
 
 _METRICS = (
@@ -42,22 +43,23 @@ class Statistics:
         }
         self._oversize = {"oversize_allocations": _Gauge(), "oversize_segments": _Gauge()}
         self._driver_calls = _Gauge()
-        self._fixed_segments = not allocator.rules.expandable
         for block, requested in live:
             self._count_use(block, requested, 1)
         for block in allocator.blocks():
-            if not self._fixed_segments:
+            if block.pool.is_expandable(block.address):
                 self._move("reserved_bytes", block.pool, block.size * block.mapped)
-            elif not block.previous:
-                self._count_reserve(block.pool, sum(part.size for part in block.onwards()))
-            if self._fixed_segments and not block.used and (block.previous or block.next):
+                continue
+            if not block.previous:
+                size = sum(part.size for part in block.onwards())
+                self._count_reserve(block.pool, block.address, size)
+            if not (block.used or block.is_whole_segment):
                 self._count_splits(block.pool, 1, block.size)
-        allocator.on_reserve = self._count_reserve
+        allocator.on_reserve.append(self._count_reserve)
 
     def count(self, block: Block, requested: int, sign: int) -> None:
         """Note a block just allocated (+1), or about to be released (-1)."""
         self._count_use(block, requested, sign)
-        if not self._fixed_segments:
+        if block.pool.is_expandable(block.address):
             return
         beside = [each for each in (block.previous, block.next) if each and not each.used]
         first = block.previous if block.previous in beside else block
@@ -74,13 +76,13 @@ class Statistics:
                 gauge.peak = gauge.current
 
     def reset_totals(self) -> None:
-        self._allocator.retries = self._allocator.failures = 0
+        self._allocator.retries = self._allocator.failures = self._allocator.rejections = 0
         for gauges in (*self._gauges.values(), self._oversize, {"": self._driver_calls}):
             for gauge in gauges.values():
                 gauge.allocated = gauge.freed = 0
 
     def nested(self) -> dict[str, Any]:
-        allocator = self._allocator
+        allocator, limit = self._allocator, self._allocator.config.max_split_size
         self._gauges["allocated_bytes"]["all"].peak = allocator.peak_allocated
         self._gauges["reserved_bytes"]["all"].peak = allocator.peak_reserved
         # A block stops being active when it is released, since the fake has no queued work.
@@ -91,9 +93,10 @@ class Statistics:
             **_as_dicts(self._oversize),
             "num_alloc_retries": allocator.retries,
             "num_ooms": allocator.failures,
+            "num_oom_rejections": allocator.rejections,
             "num_device_alloc": self._driver_calls.allocated,
             "num_device_free": self._driver_calls.freed,
-            "max_split_size": allocator.rules.max_split_size or -1,
+            "max_split_size": -1 if limit == UNLIMITED else limit,
         }
 
     def _move(self, metric: str, pool: Pool, change: int) -> None:
@@ -107,11 +110,11 @@ class Statistics:
         self._move("requested_bytes", block.pool, sign * requested)
         self._count_oversize("oversize_allocations", block.size, sign)
 
-    def _count_reserve(self, pool: Pool, change: int) -> None:
+    def _count_reserve(self, pool: Pool, address: int, change: int) -> None:
         sign = 1 if change > 0 else -1
         self._move("reserved_bytes", pool, change)
         self._driver_calls.move(sign)
-        if self._fixed_segments:
+        if not pool.is_expandable(address):
             self._move("segment", pool, sign)
             self._count_oversize("oversize_segments", abs(change), sign)
 
@@ -120,8 +123,7 @@ class Statistics:
         self._move("inactive_split_bytes", pool, nbytes)
 
     def _count_oversize(self, name: str, size: int, sign: int) -> None:
-        limit = self._allocator.rules.max_split_size
-        if limit and size >= limit:
+        if size >= self._allocator.config.max_split_size:
             self._oversize[name].move(sign)
 
 

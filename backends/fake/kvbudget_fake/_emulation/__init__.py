@@ -1,45 +1,54 @@
-"""Running unmodified torch code on a fake device.
+"""Running unmodified torch code on fake cards.
 
 Emulated tensors are ordinary tensors of torch's ``lazy`` device type, which every build knows and
 none uses unasked. torch's own C++ therefore does views, autograd and composite operators, and
 calls ``kernels`` only where a GPU would launch a kernel. ``mode`` shows that device to Python
-as ``cuda:0`` or ``npu:0``.
+as ``cuda`` or ``npu``.
 """
 
 import importlib.util
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import TypeVar
 
-from kvbudget import BackendUnavailableError, InputError, use_device
+from kvbudget import BackendUnavailableError, InputError
+from kvbudget_fake._device.device import Device
+from kvbudget_fake._device.process import Process
+from kvbudget_fake._emulation.runtime import Runtime
 
-if TYPE_CHECKING:
-    from kvbudget_fake._device import FakeDevice
-
-
-def device_names(platform: str | None) -> tuple[str, ...]:
-    """The names under which ``kvbudget.open_device`` gives an emulated card."""
-    own = ("npu", "npu:0", "ascend", "ascend:0") if platform == "ascend" else ("cuda", "cuda:0")
-    return (*own, "fake:0")
+D = TypeVar("D", bound=Device)
 
 
 @contextmanager
-def emulate(device: "FakeDevice") -> Iterator["FakeDevice"]:
-    """Make the fake torch's accelerator: ``npu`` if it is an Ascend, and ``cuda`` otherwise.
+def emulate(device: D) -> Iterator[D]:
+    """Make the fake's cards torch's accelerator: ``npu`` for Ascend's, and ``cuda`` otherwise.
 
     The block also covers threads started in it, and ``kvbudget.open_device``. Blocks may nest; the
-    innermost one's device takes new allocations.
+    innermost one's cards take new allocations.
     """
-    from kvbudget_fake._device import FakeDevice
-
-    if not isinstance(device, FakeDevice):
+    if not isinstance(device, Device):
         raise InputError(
             f"emulate needs a FakeDevice, such as open_device('fake:l4'), not {device!r}"
         )
     if importlib.util.find_spec("torch") is None:
         raise BackendUnavailableError("emulation needs torch; its CPU build is enough")
+    process = device.process
+    process.read_environment(for_good=False)
+    with presenting(process), Runtime.of(process).selecting(device), emulate_torch(process):
+        yield device
+
+
+def torch_name(device: Device) -> str:
+    runtime = Runtime.of(device.process)
+    return f"{runtime.device_type}:{runtime.ordinal_of(device)}"
+
+
+def presenting(process: Process, names: Iterable[str] = ()) -> AbstractContextManager[None]:
+    """Show the cards to all but torch. The first card also goes by ``names``."""
+    return Runtime.of(process).presented(names)
+
+
+def emulate_torch(process: Process) -> AbstractContextManager[None]:
     from kvbudget_fake._emulation.installing import installed
 
-    names = device_names(device.settings.description().platform)
-    with use_device(device, names=names), installed(device):
-        yield device
+    return installed(Runtime.of(process))

@@ -1,110 +1,122 @@
 """torch's calls that look inside the caching allocator, or change how it behaves."""
 
-import os
-import re
+from operator import itemgetter
 from typing import Any
 
-from kvbudget import MiB, UnsupportedError
-from kvbudget_fake._allocator.blocks import Block
-from kvbudget_fake._emulation.naming import check_index
-from kvbudget_fake._emulation.reading import warn
-from kvbudget_fake._emulation.session import Session
-
-_VARIABLES = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NPU_ALLOC_CONF"
+from kvbudget_fake._allocator.config import UNLIMITED
+from kvbudget_fake._device.device import Device
+from kvbudget_fake._device.history import History
+from kvbudget_fake._emulation.session import Emulation
 
 
 class Allocator:
-    def __init__(self, session: Session) -> None:
-        self._session, self._device = session, session.device
+    def __init__(self, emulation: Emulation) -> None:
+        self._emulation, self._process = emulation, emulation.runtime.process
 
-    def statistics(self, index: int) -> dict[str, Any]:
-        check_index(index)
-        return self._device.statistics()
+    def _device(self, ordinal: int) -> Device:
+        return self._emulation.session(ordinal).device
 
-    def reset_peaks(self, index: int) -> None:
-        check_index(index)
-        self._device.reset_peaks()
+    def _devices(self) -> list[Device]:
+        return [self._device(each) for each in range(len(self._emulation.runtime.start()))]
 
-    def reset_totals(self, index: int) -> None:
-        check_index(index)
-        with self._device._turns:
-            if self._device._statistics:
-                self._device._statistics.reset_totals()
+    def statistics(self, ordinal: int) -> dict[str, Any]:
+        return self._device(ordinal).statistics()
 
-    def set_fraction(self, fraction: float, index: int) -> None:
-        check_index(index)
-        self._session.fraction = fraction
-        limit = int(fraction * self._device.mem_get_info()[1])
-        self._device._allocator.most_reserved = limit if fraction < 1 else None
+    def reset_peaks(self, ordinal: int) -> None:
+        self._device(ordinal).reset_peaks()
+
+    def reset_totals(self, ordinal: int) -> None:
+        self._device(ordinal).controls.reset_totals()
+
+    def empty_cache(self) -> None:
+        for device in list(self._process.devices.values()):
+            if device.context.is_open:
+                device.empty_cache()
+
+    def fraction(self, ordinal: int) -> float:
+        return self._device(ordinal).context.allocator.config.fraction
+
+    def set_fraction(self, fraction: float, ordinal: int) -> None:
+        self._device(ordinal).controls.set_fraction(fraction)
+
+    def backend(self) -> str:
+        self._process.read_environment(for_good=False)
+        return self._process.config.backend
+
+    def settings(self) -> str:
+        self._process.read_environment()
+        return self._process.config.text
 
     def raw_allocate(self, nbytes: int, stream_id: int) -> int:
-        if handle := self._session.allocate(nbytes, stream_id):
-            self._session.raw_blocks[handle.address] = handle
+        session = self._emulation.session()
+        if handle := session.allocate(nbytes, stream_id):
+            session.raw_blocks[handle.address] = handle
         return int(handle.address) if handle else 0
 
     def raw_release(self, address: int) -> None:
-        if address and address not in self._session.raw_blocks:
+        for session in self._emulation.sessions.values():
+            if address in session.raw_blocks:
+                return session.release(session.raw_blocks.pop(address))
+        if address:
             raise RuntimeError(f"invalid device pointer: {address:#x}")
-        self._session.release(self._session.raw_blocks.pop(address, None))
+        return None
 
-    def snapshot(self, pool_id: tuple[int, ...] | None = None) -> dict[str, Any]:
-        if pool_id and any(pool_id[:2]):
-            raise UnsupportedError("a snapshot of one pool is not emulated; take a whole one")
-        device = self._device
-        with device._turns:
-            requested = {block: handle.nbytes for handle, block in device._cached.items()}
-            streams = {
-                pool: stream
-                for pools in device._allocator.pool_sets()
-                for (stream, _), pool in pools.items()
-            }
-            runs: list[list[Block]] = []
-            for block in (each for each in device._allocator.blocks() if each.mapped):
-                if not (block.previous and block.previous.mapped):
-                    runs.append([])
-                runs[-1].append(block)
-            segments = [_segment(run, streams[run[0].pool], requested) for run in runs]
-        return {"segments": sorted(segments, key=lambda s: s["address"]), "device_traces": [[]]}
+    def record_history(
+        self,
+        enabled: str | None,
+        context: str | None,
+        stacks: str,
+        most: int,
+        clear: bool = False,
+        *_: object,
+    ) -> None:
+        if enabled not in (None, "state", "all") or context not in (None, "state", "alloc", "all"):
+            raise RuntimeError(f"unknown history options {enabled!r} and {context!r}")
+        for controls in (device.controls for device in self._devices()):
+            earlier = controls.history
+            if earlier and earlier.is_permanent:
+                continue
+            history = History(most, traces=enabled == "all", stacks=context) if enabled else None
+            if history and earlier and not clear:
+                history.continue_from(earlier)
+            controls.record_history(history)
 
-    def check_settings(self, text: str) -> None:
-        """The fake's rules are fixed when it is made, so say where torch is asked for others."""
-        settings = self._device.settings
-        followed = {
-            "backend": "native",
-            "expandable_segments": str(settings.expandable_segments),
-            "max_split_size_mb": str((settings.max_split_size_bytes or 0) // MiB),
+    def record_history_legacy(
+        self, enabled: bool, context: bool, most: int, in_traces: bool, *_: object
+    ) -> None:
+        stacks = ("alloc" if in_traces else "state") if context else None
+        self.record_history("all" if enabled else None, stacks, "python", most)
+
+    def is_recording(self) -> bool:
+        return self._emulation.session().device.controls.history is not None
+
+    def metadata(self) -> str:
+        history = self._emulation.session().device.controls.history
+        return history.metadata if history else ""
+
+    def set_metadata(self, text: str) -> None:
+        for history in filter(None, (device.controls.history for device in self._devices())):
+            history.metadata = text
+
+    def snapshot(self, wanted: tuple[int, ...] | None = None) -> dict[str, Any]:
+        pool = tuple(wanted[:2]) if wanted and any(wanted[:2]) else None
+        parts = [device.controls.snapshot() for device in self._devices()]
+        segments = [
+            segment | {"device": ordinal}
+            for ordinal, (own, _) in enumerate(parts)
+            for segment in own
+            if pool in (None, segment["segment_pool_id"])
+        ]
+        config = self._process.config
+        limit = config.max_split_size
+        return {
+            "segments": sorted(segments, key=itemgetter("address")),
+            "device_traces": [events for _, events in parts],
+            "allocator_settings": {
+                "PYTORCH_CUDA_ALLOC_CONF": config.text,
+                "max_split_size": -1 if limit == UNLIMITED else limit,
+                "garbage_collection_threshold": config.collection_threshold,
+                "expandable_segments": config.expandable,
+            },
+            "external_annotations": [],
         }
-        for name, value in re.findall(r"(\w+)\s*:\s*(\[.*?\]|[^,\s]+)", text):
-            if followed.get(name) != value and not name.startswith("pinned_"):
-                warn(
-                    f"the allocator setting {name}:{value} is ignored under emulation; a fake "
-                    "takes its own, as in fake:l4,expandable_segments=true,max_split_size=128MiB"
-                )
-
-    def check_environment(self) -> None:
-        self.check_settings(",".join(os.environ.get(name, "") for name in _VARIABLES))
-
-
-def _segment(blocks: list[Block], stream: int, requested: dict[Any, int]) -> dict[str, Any]:
-    used = sum(block.size for block in blocks if block.used)
-    return {
-        "device": 0,
-        "address": blocks[0].address,
-        "stream": stream,
-        "segment_type": "small" if blocks[0].pool.small else "large",
-        "total_size": sum(block.size for block in blocks),
-        "allocated_size": used,
-        "active_size": used,
-        "requested_size": sum(requested.get(block, 0) for block in blocks),
-        "frames": [],
-        "blocks": [
-            {
-                "address": block.address,
-                "size": block.size,
-                "requested_size": requested.get(block, 0),
-                "state": "active_allocated" if block.used else "inactive",
-                "frames": [],
-            }
-            for block in blocks
-        ],
-    }

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend
 
-from kvbudget_fake._allocator.pools import round_up
-from kvbudget_fake._emulation.evaluation import drawing_from
+from kvbudget_fake._driver.ledger import round_up
+from kvbudget_fake._emulation.generators import drawing_from
 from kvbudget_fake._emulation.launching import submit
 from kvbudget_fake._emulation.operators import Operator
-from kvbudget_fake._emulation.session import Session, current_session
+from kvbudget_fake._emulation.session import Session, session_of
 
 aten = torch.ops.aten
 FLASH, EFFICIENT = SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
@@ -28,7 +28,7 @@ def _attend(
     **options: Any,
 ) -> Any:
     options |= {"dropout_p": dropout_p, "is_causal": is_causal}
-    backend = _choose(current_session(), query, key, value, attn_mask, options)
+    backend = _choose(session_of(query), query, key, value, attn_mask, options)
     if backend == MATH:
         return aten.scaled_dot_product_attention.default._op_dk(
             torch._C.DispatchKey.CompositeImplicitAutograd, query, key, value, attn_mask, **options
@@ -103,7 +103,7 @@ def _choose(
 
 def _host_attention(*, seed: int | None, **arguments: Any) -> Any:
     tensors = {name: _single(value) for name, value in arguments.items()}
-    with nullcontext() if seed is None else drawing_from(torch.Generator().manual_seed(seed)):
+    with nullcontext() if seed is None else drawing_from(seed):
         return torch.nn.functional.scaled_dot_product_attention(**tensors)
 
 
@@ -143,7 +143,7 @@ class _FusedAttention(torch.autograd.Function):  # type: ignore[misc]
     def forward(
         ctx: Any, query: Any, key: Any, value: Any, mask: Any, backend: SDPBackend, options: Any
     ) -> Any:
-        session, (batch, heads, tokens, _) = current_session(), query.shape
+        session, (batch, heads, tokens, _) = session_of(query), query.shape
         output = _result_like(backend, query, value.shape[-1])
         kept = []
         if backend == FLASH or any(ctx.needs_input_grad):
@@ -155,11 +155,11 @@ class _FusedAttention(torch.autograd.Function):  # type: ignore[misc]
             session.hold([output.numel() * 4])  # Too wide to add up in registers.
         seed = None
         if options["dropout_p"]:
-            seed = int(torch.randint(1 << 62, (), generator=session.generator))
+            seed = session.generator.take_seed()
         ctx.backend, ctx.options = backend, options | {"seed": seed}
         ctx.save_for_backward(query, key, value, mask, output, *kept)
         tensors = {"query": query, "key": key, "value": value, "attn_mask": mask}
-        submit(_FORWARD, tensors | ctx.options, [output])
+        submit(session, _FORWARD, tensors | ctx.options, [output])
         return output
 
     @staticmethod
@@ -181,9 +181,14 @@ class _FusedAttention(torch.autograd.Function):  # type: ignore[misc]
                 sizes += [key.numel() * 4, value.numel() * 4]  # Too wide for registers.
             if heads != key.shape[1]:
                 sizes += [each.nbytes * heads // key.shape[1] for each in (key, value)]
-            current_session().hold(sizes)
+            session_of(query).hold(sizes)
             tensors = {"query": query, "key": key, "value": value, "attn_mask": mask}
-            submit(_BACKWARD, {"gradient": gradient, **tensors, **ctx.options}, results)
+            submit(
+                session_of(query),
+                _BACKWARD,
+                {"gradient": gradient, **tensors, **ctx.options},
+                results,
+            )
         return *results, None, None
 
 

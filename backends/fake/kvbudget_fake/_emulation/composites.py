@@ -9,7 +9,7 @@ import torch
 from kvbudget_fake._emulation import blas
 from kvbudget_fake._emulation.launching import launch, submit
 from kvbudget_fake._emulation.operators import Operator, describe
-from kvbudget_fake._emulation.session import current_session
+from kvbudget_fake._emulation.session import session_of
 from kvbudget_fake._emulation.tensors import operand
 
 aten = torch.ops.aten
@@ -38,9 +38,12 @@ def _positions(tensor: torch.Tensor, indices: list[Any]) -> list[Any]:
 
 
 def _index(tensor: torch.Tensor, indices: list[Any]) -> Any:
-    if tensor.is_cpu:
+    if any(
+        each is not None and each.get_device() not in (-1, tensor.get_device()) for each in indices
+    ):
         raise RuntimeError(
-            "indices should be either on cpu or on the same device as the indexed tensor (cpu)"
+            "indices should be either on cpu or on the same device as the indexed tensor "
+            f"({tensor.device})"
         )
     arguments = {"self": tensor, "indices": _positions(tensor, indices)}
     return launch(describe(aten.index.Tensor), arguments)
@@ -88,7 +91,12 @@ def _rms_norm(tensor: torch.Tensor, shape: list[int], weight: Any, eps: float | 
     rows = (*tensor.shape[: -len(shape)], *[1] * len(shape))
     results = torch.empty_like(tensor), tensor.new_empty(rows, dtype=wide)
     eps = torch.finfo(wide).eps if eps is None else eps
-    submit(_RMS_NORM, {"input": tensor, "shape": shape, "weight": weight, "eps": eps}, results)
+    submit(
+        session_of(tensor),
+        _RMS_NORM,
+        {"input": tensor, "shape": shape, "weight": weight, "eps": eps},
+        results,
+    )
     return results
 
 
@@ -101,7 +109,7 @@ def _rms_norm_backward(
         for like, want in zip((tensor, weight), wanted, strict=True)
     )
     arguments = {"input": tensor, "shape": shape, "weight": weight, "scale": scale}
-    submit(_RMS_NORM_BACKWARD, {"gradient": gradient, **arguments}, results)
+    submit(session_of(tensor), _RMS_NORM_BACKWARD, {"gradient": gradient, **arguments}, results)
     return results
 
 
@@ -116,10 +124,10 @@ def _grouped_mm(first: torch.Tensor, second: torch.Tensor, offs: Any = None, *_:
     columns, aligned = second.shape[-1], 16 // first.itemsize
     padded = first.new_empty(*groups, first.shape[-2], -(-columns // aligned) * aligned)
     result = padded[..., :columns]
-    session = current_session()
+    session = session_of(first)
     if first.dtype != torch.bfloat16 or session.card.major not in (9, 10):
         blas.take_workspace(session)  # Without a grouped kernel, torch loops over the groups.
-    submit(_GROUPED_MM, {"self": first, "mat2": second, "offs": offs}, [result])
+    submit(session, _GROUPED_MM, {"self": first, "mat2": second, "offs": offs}, [result])
     return result
 
 

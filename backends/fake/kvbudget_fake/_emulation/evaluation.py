@@ -1,15 +1,15 @@
 """Working out values on the host, where they are known and small enough."""
 
 import math
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import attrs
 import torch
 
 from kvbudget_fake._emulation.contents import LARGEST_BYTES, Operand, is_small
+from kvbudget_fake._emulation.generators import DeviceGenerator, drawing_from
 from kvbudget_fake._emulation.layouts import tensors_in
 from kvbudget_fake._emulation.operators import Operator
 
@@ -34,20 +34,6 @@ _VERDICTS_IF_FINITE = {
     "isposinf": False,
     "isneginf": False,
 }
-_generator_lock = threading.RLock()
-
-
-@contextmanager
-def drawing_from(generator: torch.Generator) -> Iterator[None]:
-    """Have CPU kernels draw from another generator, leaving the CPU's own sequence as it was."""
-    with _generator_lock:
-        host_state = torch.default_generator.get_state()
-        torch.default_generator.set_state(generator.get_state())
-        try:
-            yield
-        finally:
-            generator.set_state(torch.default_generator.get_state())
-            torch.default_generator.set_state(host_state)
 
 
 def operands_in(value: object) -> Iterator[Operand]:
@@ -63,6 +49,8 @@ def _mapped(value: Any, convert: Callable[[Operand], torch.Tensor]) -> Any:
         return convert(value)
     if isinstance(value, list):
         return [_mapped(item, convert) for item in value]
+    if isinstance(value, torch._C.Generator):
+        return None
     return _CPU if isinstance(value, torch.device) else value
 
 
@@ -82,7 +70,7 @@ class Step:
     operator: Operator
     arguments: Mapping[str, Any]
     results: Sequence[Operand | None] = ()
-    generator: torch.Generator
+    generator: DeviceGenerator
 
     @property
     def inputs(self) -> list[Operand]:
@@ -101,6 +89,8 @@ class Step:
             for each in outputs:
                 each.contents.assumed = assumed or (each.contents.assumed and not each.whole)
             return
+        if self.operator.random:
+            self.generator.take_seed()
         for each in outputs:
             if 0 not in each.layout.shape:
                 each.contents.become(None)
@@ -120,7 +110,7 @@ class Step:
                 name: _widened(value, every_type=operator.name == "histc")
                 for name, value in hosts.items()
             } | {name: value for name, value in _SINGLE_PRECISION_SETTINGS.items() if name in hosts}
-        drawing = drawing_from(self.generator) if operator.random else nullcontext()
+        drawing = drawing_from(self.generator.take_seed()) if operator.random else nullcontext()
         with drawing, torch._C._DisableAutocast():
             results = operator.callable_for(arguments)(**arguments)
         for name in operator.written:

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from kvbudget_fake._emulation import mode, streams
-from kvbudget_fake._emulation.naming import CARRIER
-from kvbudget_fake._emulation.session import open_sessions
+from kvbudget_fake._emulation import streams
+from kvbudget_fake._emulation.generators import DeviceGenerator
+from kvbudget_fake._emulation.naming import device_named, parse_device
+from kvbudget_fake._emulation.session import open_emulations
 
 
 def _is_emulated(device: Any) -> bool:
-    return bool(open_sessions) and (device is None or mode.carrier_for(device) is CARRIER)
+    return bool(open_emulations and (device is None or open_emulations[-1].session_for(device)))
 
 
 class _StandIn(type):
@@ -26,14 +27,14 @@ class _GeneratorStandIn(_StandIn, type(torch._C.Generator)):  # type: ignore[mis
 
 
 class Generator(torch._C.Generator, metaclass=_GeneratorStandIn):  # type: ignore[misc]
-    """Values are drawn on the host, so a generator for the device is a CPU generator."""
-
     def __new__(cls, device: Any = "cpu") -> Any:
-        return super().__new__(cls) if _is_emulated(device) else torch._C.Generator(device)
+        if device is None or not _is_emulated(device):
+            return torch._C.Generator(device or "cpu")
+        ordinal = device if type(device) is int else parse_device(device)[1]
+        return DeviceGenerator(device_named(open_emulations[-1].device_type, ordinal))
 
-    @property
-    def device(self) -> Any:
-        return open_sessions[-1].torch_device if open_sessions else super().device
+    def __init__(self, device: Any = "cpu") -> None:
+        pass
 
 
 class Stream(torch._C.Stream, metaclass=_StandIn):  # type: ignore[misc]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from kvbudget import DeviceError, DeviceOutOfMemoryError, UnsupportedError
-from kvbudget_fake._emulation.session import Capture, current_session
+from kvbudget_fake._emulation.session import Capture, Session, current_emulation
 
 PoolId = tuple[int, int]
 _pool_numbers = itertools.count(1)
@@ -27,12 +27,12 @@ def _undo_when_gone(owner: object, undo: Any, handle: object) -> Any:
     return weakref.finalize(owner, finish)
 
 
-class _Pool:
+class _SharedPool:
     """It lives as long as a graph or a ``MemPool`` uses it. Its id alone does not keep it."""
 
-    def __init__(self, pool_id: PoolId) -> None:
-        session = current_session()
+    def __init__(self, session: Session, pool_id: PoolId) -> None:
         self.id, self.handle = pool_id, session.device.create_pool()
+        self.handle.id = pool_id
         session.pools[pool_id] = self
         _undo_when_gone(self, session.device.release_pool, self.handle)
 
@@ -41,14 +41,23 @@ class MemPool:
     def __init__(self, allocator: Any = None, *options: Any, **named: Any) -> None:
         if allocator or any(options) or any(named.values()):
             raise UnsupportedError("a MemPool is emulated only with its default arguments")
-        self._pool = _Pool(new_pool_id())
-        self.id = self._pool.id
+        self.id = new_pool_id()
+        self._pools: dict[Session, _SharedPool] = {}
+
+    def on(self, session: Session) -> Any:
+        if session not in self._pools:
+            self._pools[session] = session.pools.get(self.id) or _SharedPool(session, self.id)
+        return self._pools[session].handle
+
+    def snapshot(self, *_: Any, **__: Any) -> Any:
+        return torch.cuda.memory_snapshot(self.id)
 
 
 @contextmanager
 def use_mem_pool(pool: MemPool, device: Any = None) -> Iterator[None]:
-    thread = current_session().thread
-    outer, thread.pool = thread.pool, pool._pool.handle
+    session = current_emulation().session_for(device) or current_emulation().session()
+    thread = session.thread
+    outer, thread.pool = thread.pool, pool.on(session)
     try:
         yield
     finally:
@@ -58,27 +67,29 @@ def use_mem_pool(pool: MemPool, device: Any = None) -> Iterator[None]:
 class Graph:
     """``torch.cuda.CUDAGraph`` and ``torch.npu.NPUGraph``."""
 
-    def __init__(self, keep_graph: bool = False) -> None:
-        self._pool: _Pool | None = None
+    def __init__(self, keep_graph: bool = False, **_: Any) -> None:
+        self._pool: _SharedPool | None = None
         self._steps: list[Callable[[], object]] | None = None
         self._free_driver_memory: Any = lambda: None
 
     def capture_begin(self, pool: PoolId | None = None, *_: Any, **__: Any) -> None:
-        session = current_session()
-        session.refuse_while_capturing("capturing another graph")
+        emulation = current_emulation()
+        emulation.refuse_while_capturing("capturing another graph")
+        session = emulation.session()
         if not session.thread.stream_id:
             raise RuntimeError("Graphs must be captured on a non-default stream.")
         if self._steps is not None:
             raise RuntimeError("This graph instance already owns a captured graph; reset it first.")
         pool_id = pool or new_pool_id()
-        self._pool = session.pools.get(pool_id) or _Pool(pool_id)
-        session.thread.capture = Capture(pool=self._pool.handle)
+        self._pool = session.pools.get(pool_id) or _SharedPool(session, pool_id)
+        emulation.thread.capture = Capture(ordinal=session.ordinal, pool=self._pool.handle)
 
     def capture_end(self) -> None:
-        session = current_session()
-        if session.thread.capture is None:
+        emulation = current_emulation()
+        if (capture := emulation.thread.capture) is None:
             raise RuntimeError("capture_end was called without capture_begin")
-        self._steps, session.thread.capture = session.thread.capture.steps, None
+        self._steps, emulation.thread.capture = capture.steps, None
+        session = emulation.session(capture.ordinal)
         if nbytes := session.device.settings.graph_bytes:
             try:
                 handle = session.device.malloc(nbytes)
@@ -89,7 +100,7 @@ class Graph:
     def replay(self) -> None:
         if self._steps is None:
             raise RuntimeError("Called replay without a preceding successful capture.")
-        current_session().refuse_while_capturing("replaying a graph")
+        current_emulation().refuse_while_capturing("replaying a graph")
         with torch._C.DisableTorchFunction():
             for step in self._steps:
                 step()

@@ -1,48 +1,43 @@
 """Entering and leaving an emulation: everything that is changed in torch, and its undoing."""
 
 import concurrent.futures.thread
-import importlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorConverter
 from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 from torch.utils._device import DeviceContext, _device_constructors
 
-from kvbudget import CapabilityError, UnsupportedError
-from kvbudget_fake._emulation import autocast, generic_types, kernels, mode, npu, runtime
-from kvbudget_fake._emulation.allocator import Allocator
-from kvbudget_fake._emulation.reading import warn
-from kvbudget_fake._emulation.session import Session, open_sessions
-from kvbudget_fake._emulation.tensors import DeviceStorage, is_emulated
-
-if TYPE_CHECKING:
-    from kvbudget_fake._device import FakeDevice
-
-_ABSENT = object()
+from kvbudget import UnsupportedError
+from kvbudget_fake._device.notices import warn
+from kvbudget_fake._emulation import autocast, generic_types, kernels, mode, moving, npu, torch_cuda
+from kvbudget_fake._emulation.runtime import Runtime
+from kvbudget_fake._emulation.session import Emulation, carrier_for, open_emulations
+from kvbudget_fake._emulation.tensors import is_emulated
+from kvbudget_fake._imports import patched
 
 
 class _Installation:
-    """torch is changed for the whole process, and answers for the newest open block's device."""
+    """torch is changed for the whole process, and answers for the newest open block's cards."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._blocks: dict[object, tuple[Session, threading.Thread]] = {}
+        self._blocks: dict[object, tuple[Emulation, threading.Thread]] = {}
         self._shared, self._own = ExitStack(), ExitStack()
 
-    def open(self, block: object, session: Session) -> None:
+    def open(self, block: object, emulation: Emulation) -> None:
         here = threading.current_thread()
         with self._lock:
             for other, thread in self._blocks.values():
-                if other is not session and thread not in (here, threading.main_thread()):
+                if other is not emulation and thread not in (here, threading.main_thread()):
                     raise UnsupportedError(
                         "another thread is emulating another fake, and torch has one emulated "
-                        "device at a time; use a process for each"
+                        "machine at a time; use one fake with a count, or a process for each"
                     )
-            self._blocks[block] = session, here
+            self._blocks[block] = emulation, here
             self._follow()
 
     def close(self, block: object) -> None:
@@ -51,10 +46,12 @@ class _Installation:
             self._follow()
 
     def _follow(self) -> None:
-        before, after = open_sessions[:], [session for session, _ in self._blocks.values()]
-        open_sessions[:] = after
-        for session in set(before) - set(after):
-            session.thread.capture, session.thread.stream_id = None, 0
+        before, after = open_emulations[:], [each for each, _ in self._blocks.values()]
+        open_emulations[:] = after
+        for emulation in set(before) - set(after):
+            emulation.thread.capture = None
+            for session in emulation.sessions.values():
+                session.thread.stream_id = 0
         if before[-1:] == after[-1:]:
             return
         self._own.close()
@@ -63,10 +60,11 @@ class _Installation:
             self._shared.close()
             return
         if not before:
-            self._shared.enter_context(_patched(_wrappers() | autocast.patches()))
-        self._own.enter_context(_patched(runtime.patches(after[-1])))
+            self._shared.enter_context(patched(_wrappers() | moving.patches() | autocast.patches()))
+        self._own.enter_context(patched(torch_cuda.patches(after[-1])))
+        self._own.enter_context(_initializing_with_a_context(after[-1]))
         if after[-1].device_type == "npu":
-            self._own.enter_context(_patched(npu.patches()))
+            self._own.enter_context(patched(npu.patches()))
             self._own.enter_context(npu.importable())
 
 
@@ -74,34 +72,39 @@ _installation = _Installation()
 
 
 @contextmanager
-def installed(device: "FakeDevice") -> Iterator[None]:
+def installed(runtime: Runtime) -> Iterator[None]:
     kernels.register()
-    session, block = _session_of(device), object()
-    default = _default_device()
+    block, default = object(), _default_device()
     try:
-        _installation.open(block, session)
+        _installation.open(block, Emulation.of(runtime))
         with _translation():
             yield
     finally:
         _installation.close(block)
-        if (left := _default_device()) != default and left and left.type == session.device_type:
+        if (left := _default_device()) != default and left and left.type == runtime.device_type:
             torch.set_default_device(default)
+
+
+@contextmanager
+def _initializing_with_a_context(emulation: Emulation) -> Iterator[None]:
+    """On a real card kvbudget's device goes through torch, so using one starts the other."""
+
+    def initialize(_device: object) -> None:
+        if not emulation.is_in_bad_fork():
+            torch.cuda._lazy_init()
+
+    listeners = emulation.runtime.process.on_open
+    listeners.append(initialize)
+    try:
+        yield
+    finally:
+        listeners.remove(initialize)
 
 
 def _default_device() -> Any:
     """``torch.get_default_device`` would make a tensor there."""
     context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
     return context and context.device
-
-
-def _session_of(device: "FakeDevice") -> Session:
-    session: Session | None = device._torch_session
-    if session is None:
-        session = device._torch_session = Session(device)
-        Allocator(session).check_environment()
-        with suppress(CapabilityError):
-            device.statistics()  # Its totals count from the first call.
-    return session
 
 
 @contextmanager
@@ -116,23 +119,6 @@ def _translation() -> Iterator[None]:
         for other in reversed(others):
             if other is not entered:
                 _push_mode(other)
-
-
-@contextmanager
-def _patched(replacements: Mapping[str, object]) -> Iterator[None]:
-    with ExitStack() as undo:
-        for path, replacement in replacements.items():
-            root, *between, name = path.split(".")
-            owner: Any = importlib.import_module(root)
-            for attribute in between:
-                owner = getattr(owner, attribute)
-            original = vars(owner).get(name, _ABSENT)
-            setattr(owner, name, replacement)
-            if original is _ABSENT:
-                undo.callback(delattr, owner, name)
-            else:
-                undo.callback(setattr, owner, name, original)
-        yield
 
 
 def _wrappers() -> dict[str, object]:
@@ -150,15 +136,6 @@ def _wrappers() -> dict[str, object]:
             *map(mode.with_translation, hooks)
         ),
         "torch.utils._device.DeviceContext.__torch_function__": _with_default_device,
-        "torch.serialization._package_registry": [
-            (0, _location, _restore),
-            *torch.serialization._package_registry,
-        ],
-        # torch knows a storage by its exact class, and saves the name that the class has in torch.
-        "torch.is_storage": lambda value: type(value) in {*torch._storage_classes, DeviceStorage},
-        "torch.DeviceStorage": torch.UntypedStorage,
-        "torch.storage._to": _move_storage,
-        "torch._C._scatter": lambda tensor, devices, *_: [tensor.to(each) for each in devices],
         # Otherwise a CUDA build hands a recurrent layer's weights to the real cuDNN.
         "torch.backends.cudnn.is_acceptable": lambda tensor: False,
         "torch.Generator": generic_types.Generator,
@@ -175,26 +152,8 @@ def _with_default_device(
     """torch puts a default device's mode below all others, where nothing could translate it."""
     kwargs = kwargs or {}
     if function in _device_constructors() and kwargs.get("device") is None:
-        kwargs["device"] = mode.carrier_for(context.device)
+        kwargs["device"] = carrier_for(context.device)
     return function(*args, **kwargs)
-
-
-def _location(storage: Any) -> str | None:
-    return str(storage.device) if isinstance(storage, DeviceStorage) else None
-
-
-def _restore(storage: Any, location: str) -> DeviceStorage | None:
-    if not location.startswith(("cuda", "npu")):
-        return None
-    mode.carrier_for(location)
-    return DeviceStorage.holding(storage)
-
-
-def _move_storage(storage: Any, device: Any, non_blocking: bool = False) -> Any:
-    if isinstance(storage, DeviceStorage):
-        return storage.cpu() if device.type == "cpu" else storage
-    moved = _restore(storage, str(device))
-    return torch._utils._to(storage, device, non_blocking) if moved is None else moved
 
 
 _from_real_tensor: Callable[..., Any] = FakeTensorConverter.from_real_tensor

@@ -13,7 +13,7 @@ from kvbudget_fake._emulation.launching import launch, submit
 from kvbudget_fake._emulation.layouts import META, Layout, infer
 from kvbudget_fake._emulation.operators import describe
 from kvbudget_fake._emulation.reading import host_values, require_values
-from kvbudget_fake._emulation.session import current_session
+from kvbudget_fake._emulation.session import current_emulation, session_of
 from kvbudget_fake._emulation.tensors import new_tensor, operand, place
 
 aten = torch.ops.aten
@@ -37,7 +37,8 @@ def _general(overload: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _empty(overload: Any, /, *args: Any, **kwargs: Any) -> torch.Tensor:
     arguments = dict(zip(describe(overload).parameters, args, strict=False)) | kwargs
-    return new_tensor(current_session(), infer(overload, arguments, ())[0])
+    session = current_emulation().session(arguments["device"].index)
+    return new_tensor(session, infer(overload, arguments, ())[0])
 
 
 def _resize(tensor: torch.Tensor, size: list[int], *, memory_format: Any = None) -> torch.Tensor:
@@ -70,14 +71,14 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
     scratch.stage_copy(target, source)
     if target.is_cpu:
         download = functools.partial(_download, target, operand(source))
-        if non_blocking and (capture := current_session().thread.capture):
+        if non_blocking and (capture := current_emulation().thread.capture):
             capture.steps.append(download)
         else:
             download()
         return target
     if source.is_cpu and source.numel() and not is_small(source.nbytes, source.dtype):
         source = _single_value(source)
-    submit(describe(aten.copy_.default), {"self": target, "src": source}, ())
+    submit(session_of(target), describe(aten.copy_.default), {"self": target, "src": source}, ())
     return target
 
 

@@ -8,51 +8,54 @@ import torch
 from kvbudget import UnsupportedError
 from kvbudget_fake._emulation import scratch
 from kvbudget_fake._emulation.evaluation import Step, flattened
+from kvbudget_fake._emulation.generators import DeviceGenerator, device_generator
 from kvbudget_fake._emulation.layouts import Layout, infer, tensors_in
-from kvbudget_fake._emulation.naming import CARRIER
 from kvbudget_fake._emulation.operators import Operator
 from kvbudget_fake._emulation.reading import require_values
-from kvbudget_fake._emulation.session import current_session
+from kvbudget_fake._emulation.session import Session, current_emulation, shown_for
 from kvbudget_fake._emulation.tensors import new_tensor, operand, place
 
-_TAKE_HOST_TENSORS = {"copy_", "index", "_index_put_impl_"}
 _TAKE_ONE_TYPE = {"mm", "addmm", "bmm", "baddbmm", "convolution", "native_layer_norm"}
 
 
 def launch(operator: Operator, arguments: dict[str, Any]) -> Any:
-    _check_devices(operator, arguments)
+    session = common_session(operator, arguments)
     _check_types(operator, arguments)
     try:
         layouts, resized = infer(operator.callable_for(arguments), arguments, operator.written)
     except (NotImplementedError, RuntimeError) as error:
         if operator.needs_values or isinstance(error, NotImplementedError):
-            return _launch_by_value(operator, arguments)
+            return _launch_by_value(session, operator, arguments)
         raise
     written = [each for name in operator.written for each in tensors_in(arguments.get(name))]
     for tensor, layout in zip(written, resized, strict=True):
         if tensor.shape != layout.shape:
             place(tensor, tensor.untyped_storage(), tensor.storage_offset(), layout)
-    results = _allocate_results(operator, arguments, layouts)
-    scratch.take(operator, arguments, results)
-    submit(operator, arguments, _new_among(operator, results))
+    results = _allocate_results(session, operator, arguments, layouts)
+    scratch.take(session, operator, arguments, results)
+    submit(session, operator, arguments, _new_among(operator, results))
     return results[0] if len(results) == 1 else tuple(results) or None
 
 
-def submit(operator: Operator, arguments: Mapping[str, Any], results: Sequence[Any]) -> None:
+def submit(
+    session: Session, operator: Operator, arguments: Mapping[str, Any], results: Sequence[Any]
+) -> None:
     """Work out values now, or during graph capture, at each replay."""
-    step = _step(operator, arguments, results)
-    if (capture := current_session().thread.capture) is None:
+    step = _step(session, operator, arguments, results)
+    if (capture := session.emulation.thread.capture) is None:
         step.run()
     else:
         capture.steps.append(step.run)
 
 
-def _step(operator: Operator, arguments: Mapping[str, Any], results: Sequence[Any]) -> Step:
+def _step(
+    session: Session, operator: Operator, arguments: Mapping[str, Any], results: Sequence[Any]
+) -> Step:
     return Step(
         operator=operator,
         arguments={name: _detached(value) for name, value in arguments.items()},
         results=[operand(each) if isinstance(each, torch.Tensor) else None for each in results],
-        generator=current_session().generator,
+        generator=_generator(session, arguments),
     )
 
 
@@ -62,16 +65,36 @@ def _detached(value: Any) -> Any:
     return [_detached(item) for item in value] if type(value) is list else value
 
 
-def _check_devices(operator: Operator, arguments: Mapping[str, Any]) -> None:
-    if operator.name in _TAKE_HOST_TENSORS:
-        return
+def common_session(operator: Operator, arguments: Mapping[str, Any]) -> Session:
+    """Give the one card that the arguments are on. Only a CPU scalar may be elsewhere."""
+    ordinal, stray = None, None
     for name, value in arguments.items():
         for tensor in tensors_in(value):
-            if tensor.is_cpu and (tensor.dim() or name in operator.written):
-                raise RuntimeError(
-                    "Expected all tensors to be on the same device, but found at least two "
-                    f"devices, {CARRIER} and cpu! (argument {name} of {operator.name})"
-                )
+            if (place := tensor.get_device()) >= 0:
+                stray = stray if ordinal in (None, place) else (name, tensor)
+                ordinal = place if ordinal is None else ordinal
+            elif (tensor.dim() or name in operator.written) and name != operator.host_argument:
+                stray = name, tensor
+    if ordinal is None and (device := arguments.get("device")) is not None:
+        ordinal = device.index
+    session = current_emulation().session(ordinal)
+    if stray is not None:
+        raise RuntimeError(
+            "Expected all tensors to be on the same device, but found at least two devices, "
+            f"{session.torch_device} and {shown_for(stray[1].device)}! (argument {stray[0]} of "
+            f"{operator.name})"
+        )
+    return session
+
+
+def _generator(session: Session, arguments: Mapping[str, Any]) -> DeviceGenerator:
+    if (given := arguments.get("generator")) is None:
+        return session.generator
+    if (generator := device_generator(given)) is None:
+        raise RuntimeError(
+            f"Expected a '{session.device_type}' device type for generator but found 'cpu'"
+        )
+    return generator
 
 
 def _check_types(operator: Operator, arguments: Mapping[str, Any]) -> None:
@@ -87,20 +110,23 @@ def _check_types(operator: Operator, arguments: Mapping[str, Any]) -> None:
             raise NotImplementedError(f"{operator.name} is not implemented for {types.pop()}")
 
 
-def _allocate_results(operator: Operator, arguments: Mapping[str, Any], layouts: Any) -> list[Any]:
+def _allocate_results(
+    session: Session, operator: Operator, arguments: Mapping[str, Any], layouts: Any
+) -> list[Any]:
     per_result = layouts if len(operator.returned) > 1 else [layouts]
     pairs = list(zip(operator.returned, per_result, strict=False))
     order = -1 if operator.name == "native_dropout" else 1  # Its mask is allocated first.
     results = [
-        _allocated(each) if name is None else arguments[name] for name, each in pairs[::order]
+        _allocated(session, each) if name is None else arguments[name]
+        for name, each in pairs[::order]
     ]
     return results[::order]
 
 
-def _allocated(layout: Any) -> Any:
+def _allocated(session: Session, layout: Any) -> Any:
     if isinstance(layout, Layout):
-        return new_tensor(current_session(), layout)
-    return [_allocated(item) for item in layout] if type(layout) is list else layout
+        return new_tensor(session, layout)
+    return [_allocated(session, item) for item in layout] if type(layout) is list else layout
 
 
 def _new_among(operator: Operator, results: list[Any]) -> list[Any]:
@@ -108,14 +134,14 @@ def _new_among(operator: Operator, results: list[Any]) -> list[Any]:
     return list(flattened([result if name is None else None for name, result in pairs]))
 
 
-def _launch_by_value(operator: Operator, arguments: dict[str, Any]) -> Any:
+def _launch_by_value(session: Session, operator: Operator, arguments: dict[str, Any]) -> Any:
     """Without a meta kernel, or where values decide shapes, only the CPU's kernel can tell."""
-    step = _step(operator, arguments, ())
+    step = _step(session, operator, arguments, ())
     require_values(step.inputs, operator.name)
     outs: dict[Any, Any] = {name: arguments[name] for name in operator.overwritten}
     hosts = {name: torch.empty(0, dtype=out.dtype) for name, out in outs.items()}
     try:
-        values = _step(operator, arguments | hosts, ()).call()
+        values = _step(session, operator, arguments | hosts, ()).call()
     except NotImplementedError:
         raise UnsupportedError(
             f"{operator.name} cannot be emulated, as it has neither a meta nor a CPU kernel; "
@@ -124,22 +150,22 @@ def _launch_by_value(operator: Operator, arguments: dict[str, Any]) -> Any:
     per_result = values if len(operator.returned) > 1 else [values]
     assumed = any(each.contents.assumed for each in step.inputs)
     results = [
-        _uploaded(value, assumed, outs.get(name))
+        _uploaded(session, value, assumed, outs.get(name))
         if name is None or name in outs
         else arguments[name]
         for name, value in zip(operator.returned, per_result, strict=False)
     ]
-    scratch.take(operator, arguments, results)
+    scratch.take(session, operator, arguments, results)
     return results[0] if len(results) == 1 else tuple(results) or None
 
 
-def _uploaded(value: Any, assumed: bool, out: torch.Tensor | None = None) -> Any:
+def _uploaded(session: Session, value: Any, assumed: bool, out: torch.Tensor | None = None) -> Any:
     if type(value) is list:
-        return [_uploaded(item, assumed) for item in value]
+        return [_uploaded(session, item, assumed) for item in value]
     if not isinstance(value, torch.Tensor):
         return value
     if out is None:
-        out = new_tensor(current_session(), Layout.of(value))
+        out = new_tensor(session, Layout.of(value))
     out.resize_(value.shape).copy_(value)
     operand(out).contents.assumed = assumed
     return out

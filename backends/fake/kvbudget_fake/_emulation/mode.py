@@ -15,35 +15,39 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from kvbudget import UnsupportedError
-from kvbudget_fake._emulation.naming import CARRIER, device_named, names_npu, to_carrier
-from kvbudget_fake._emulation.session import current_session, open_sessions
+from kvbudget_fake._emulation.generators import DeviceGenerator
+from kvbudget_fake._emulation.naming import CARRIER_TYPE, device_named, names_npu
+from kvbudget_fake._emulation.session import (
+    carrier_for,
+    current_emulation,
+    open_emulations,
+    shown_for,
+)
 from kvbudget_fake._emulation.tensors import is_emulated, operand
 
 Handler = Callable[..., Any]
 
 
-def carrier_for(device: Any) -> Any:
-    return to_carrier(device, current_session().device_type)
+def _shown_device(function: Handler, tensor: Tensor) -> Any:
+    return shown_for(function(tensor))
 
 
-def shown_device(tensor: Tensor) -> Any:
-    if not is_emulated(tensor):
-        return tensor.device
-    return current_session().torch_device
+def _is_cuda(function: Handler, tensor: Tensor) -> Any:
+    return function(tensor) or (is_emulated(tensor) and current_emulation().device_type == "cuda")
 
 
 def _device(function: Handler, *args: Any, **kwargs: Any) -> Any:
     name: Any = args[0] if args else kwargs.get("type", kwargs.get("device"))
     if type(name) is int:
-        return device_named(current_session().device_type, name)
-    if names_npu(name) and current_session().device_type == "npu":
+        return device_named(current_emulation().device_type, name)
+    if names_npu(name) and current_emulation().device_type == "npu":
         return device_named(name, args[1] if len(args) > 1 else kwargs.get("index"))
     return function(*args, **kwargs)
 
 
 def _parse_to(function: Handler, *args: Any, **kwargs: Any) -> Any:
     device, *rest = _to(lambda _, *a, **k: function(*a, **k), None, *args, **kwargs)
-    return current_session().torch_device if device == CARRIER else device, *rest
+    return shown_for(device), *rest
 
 
 def _to(function: Handler, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -57,16 +61,20 @@ def move(
 ) -> Any:
     """``Tensor.cuda`` and ``Tensor.npu``."""
     carrier_for(kind)
-    return tensor.to(carrier_for(device or kind), non_blocking=non_blocking, **options)
+    target = carrier_for(kind if device is None else device)
+    if getattr(target, "type", None) != CARRIER_TYPE:
+        raise RuntimeError(f"Invalid device, must be {kind} device")
+    return tensor.to(target, non_blocking=non_blocking, **options)
 
 
 def _type(function: Handler, tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
-    prefix = f"torch.{current_session().device_type}."
+    prefix = f"torch.{current_emulation().device_type}."
     if dtype is None:
         return function(tensor).replace("torch.lazy.", prefix)
     name = f"{dtype.__module__}.{dtype.__name__}" if isinstance(dtype, type) else str(dtype)
     if name.startswith(prefix):
-        return tensor.to(CARRIER, getattr(torch, name.removeprefix(prefix)).dtype)
+        target = tensor.device if is_emulated(tensor) else carrier_for(CARRIER_TYPE)
+        return tensor.to(target, getattr(torch, name.removeprefix(prefix)).dtype)
     return function(tensor, dtype, *args, **kwargs)
 
 
@@ -87,7 +95,7 @@ def _set_data(function: Handler, tensor: Tensor, value: Tensor) -> None:
 
 
 def _can_set_data(function: Handler, tensor: Tensor, value: Tensor) -> bool:
-    return {tensor.device.type, value.device.type} == {"cpu", CARRIER.type} or function(
+    return {tensor.device.type, value.device.type} == {"cpu", CARRIER_TYPE} or function(
         tensor, value
     )
 
@@ -148,12 +156,19 @@ def _pin(tensor: Tensor) -> Tensor:
     return tensor if _is_pinned(tensor) else _pinned(tensor.clone())
 
 
+def _drawn_on_the_device(result: Any) -> Any:
+    if isinstance(result, Tensor) and result.is_cpu:
+        kind = current_emulation().device_type
+        raise RuntimeError(f"Expected a 'cpu' device type for generator but found '{kind}'")
+    return result
+
+
 _HANDLERS: dict[Any, Handler] = {
     torch.device: _device,
     torch._C._nn._parse_to: _parse_to,
     torch._has_compatible_shallow_copy_type: _can_set_data,
-    Tensor.device.__get__: lambda _, tensor: shown_device(tensor),
-    Tensor.is_cuda.__get__: lambda _, tensor: shown_device(tensor).type == "cuda",
+    Tensor.device.__get__: _shown_device,
+    Tensor.is_cuda.__get__: _is_cuda,
     Tensor.data.__set__: _set_data,
     Tensor.to: _to,
     Tensor.cuda: lambda _, *args, **kwargs: move("cuda", *args, **kwargs),
@@ -172,13 +187,17 @@ class DeviceNames(TorchFunctionMode):  # type: ignore[misc]
         self, function: Handler, _types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not open_sessions:  # A thread may outlive the block that it started in.
+        if not open_emulations:  # A thread may outlive the block that it started in.
             return function(*args, **kwargs)
         try:
             if handler := _HANDLERS.get(function):
                 return handler(function, *args, **kwargs)
+            if not kwargs:
+                return function(*args)
             if "device" in kwargs:
                 kwargs = {**kwargs, "device": carrier_for(kwargs["device"])}
+            if isinstance(kwargs.get("generator"), DeviceGenerator):
+                return _drawn_on_the_device(function(*args, **kwargs))
             if kwargs.get("pin_memory"):
                 return _pinned(function(*args, **{**kwargs, "pin_memory": False}))
             return function(*args, **kwargs)
@@ -186,8 +205,10 @@ class DeviceNames(TorchFunctionMode):  # type: ignore[misc]
             if error.args and isinstance(message := error.args[0], str):
                 if re.search("'(Sparse|Quantized|NestedTensor).*Lazy' backend", message):
                     raise UnsupportedError("only dense tensors are emulated") from None
-                shown = str(current_session().torch_device)
-                error.args = message.replace(str(CARRIER), shown), *error.args[1:]
+                shown = re.sub(
+                    rf"\b{CARRIER_TYPE}(?=:\d)", current_emulation().device_type, message
+                )
+                error.args = shown, *error.args[1:]
             raise
 
 

@@ -1,11 +1,12 @@
-"""The names of the emulated device: the one that users see, and the one that C++ sees."""
+"""The names of the emulated cards: those that users see, and those that C++ sees."""
 
+import functools
 from typing import Any
 
 import torch
 from torch.utils._device import DeviceContext
 
-CARRIER = torch.device("lazy", 0)
+CARRIER_TYPE = "lazy"
 
 
 class NpuDevice(str):
@@ -50,27 +51,9 @@ def device_named(name: str, index: int | None = None) -> Any:
     return torch.device(name, index)
 
 
-def check_index(index: int | None) -> None:
-    if index is not None and index > 0:
-        raise RuntimeError(f"invalid device ordinal {index}: only device 0 is emulated")
-
-
-def to_carrier(device: Any, emulated_type: str) -> Any:
-    """Translate a device argument, leaving the CPU, meta and the like as they are."""
-    index: int | None
-    if type(device) is int:
-        kind, index = emulated_type, device
-    elif isinstance(device, (str, torch.device)):
+@functools.lru_cache(maxsize=1024)
+def parse_device(device: Any) -> tuple[str, int | None]:
+    """Give the type and ordinal of a device, or of its name."""
+    with torch._C.DisableTorchFunction():
         named = NpuDevice(device) if names_npu(device) else torch.device(device)
-        kind, index = named.type, named.index
-    else:
-        return device
-    if kind not in ("cuda", "npu"):
-        return device
-    if kind != emulated_type:
-        raise RuntimeError(
-            f"there is no {kind} device: the emulated one is {emulated_type}:0; emulate a fake "
-            f"with allocator={'ascend' if kind == 'npu' else 'cuda'!r} instead"
-        )
-    check_index(index)
-    return CARRIER
+    return named.type, named.index

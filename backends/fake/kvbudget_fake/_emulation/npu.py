@@ -13,7 +13,7 @@ import torch
 from kvbudget import UnsupportedError
 from kvbudget_fake._emulation import mode
 from kvbudget_fake._emulation.naming import NpuDevice, names_npu
-from kvbudget_fake._emulation.session import current_session
+from kvbudget_fake._emulation.session import current_emulation
 
 _MIRRORED = """
     caching_allocator_alloc caching_allocator_delete current_device current_stream default_stream
@@ -32,7 +32,7 @@ _MIRRORED = """
 
 def _by_index(function: Callable[..., Any]) -> Callable[..., Any]:
     def index(value: Any) -> Any:
-        return NpuDevice(value).index or 0 if names_npu(value) else value
+        return NpuDevice(value).index if names_npu(value) else value
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return function(*map(index, args), **{name: index(each) for name, each in kwargs.items()})
@@ -68,8 +68,13 @@ def _graph(
 
 
 def _properties(device: Any = None) -> Any:
-    mode.carrier_for(device)
-    return current_session().card
+    emulation = current_emulation()
+    return (emulation.session_for(device) or emulation.session()).card
+
+
+def _count() -> int:
+    emulation = current_emulation()
+    return len(emulation.runtime.visible()) if emulation.device_type == "npu" else 0
 
 
 def _namespace() -> ModuleType:
@@ -82,9 +87,9 @@ def _namespace() -> ModuleType:
         # These choose among CANN's kernels, whose own memory is not emulated.
         **dict.fromkeys(["set_compile_mode", "set_option"], lambda *args, **kwargs: None),
         config=SimpleNamespace(),
-        is_available=lambda: current_session().device_type == "npu",
+        is_available=lambda: _count() > 0,
         is_bf16_supported=lambda: True,
-        device_count=lambda: int(current_session().device_type == "npu"),
+        device_count=_count,
         get_device_properties=_properties,
         get_device_name=lambda device_name=None: _properties(device_name).name,
         Stream=torch.cuda.Stream,
@@ -107,7 +112,7 @@ def patches() -> dict[str, object]:
 
     return {
         "torch.npu": _namespace(),
-        "torch._utils._get_current_device_index": lambda: 0,
+        "torch._utils._get_current_device_index": lambda: current_emulation().session().ordinal,
         "torch.Tensor.npu": lambda *args, **kwargs: mode.move("npu", *args, **kwargs),
         "torch.Tensor.is_npu": property(lambda tensor: tensor.device.type == "npu"),
         "torch.nn.Module.npu": move_module,

@@ -1,17 +1,14 @@
 """The policy for code that asks for values on the host."""
 
-import inspect
-import warnings
 from collections.abc import Iterable
 
 import torch
 
 from kvbudget import UnsupportedError
+from kvbudget_fake._device.notices import warn
 from kvbudget_fake._emulation.contents import Operand
-from kvbudget_fake._emulation.session import current_session
-from kvbudget_fake._events import warning_listeners
+from kvbudget_fake._emulation.session import current_emulation
 
-_GO_BETWEENS = "torch", "kvbudget_fake", "contextlib"
 _WHY_UNKNOWN = (
     "the emulated device keeps no values for tensors above 4 MiB, beyond 256 MiB in all, or "
     "computed from such tensors"
@@ -19,7 +16,7 @@ _WHY_UNKNOWN = (
 
 
 def require_values(operands: Iterable[Operand], purpose: str) -> None:
-    current_session().refuse_while_capturing(purpose)
+    current_emulation().refuse_while_capturing(purpose)
     if not all(each.known for each in operands):
         raise UnsupportedError(
             f"{purpose} needs values that are unknown: {_WHY_UNKNOWN}; use smaller tensors here, "
@@ -31,7 +28,7 @@ def host_values(source: Operand, purpose: str) -> torch.Tensor:
     """Read an operand. Unknown floats are NaN, with a warning; other unknowns are an error."""
     dtype = source.layout.dtype
     if not source.known and (dtype.is_floating_point or dtype.is_complex):
-        current_session().refuse_while_capturing(purpose)
+        current_emulation().refuse_while_capturing(purpose)
         warn_of_nan(purpose)
         return torch.tensor(torch.nan).to(dtype).expand(source.layout.shape)
     require_values([source], purpose)
@@ -45,13 +42,3 @@ def host_values(source: Operand, purpose: str) -> torch.Tensor:
 
 def warn_of_nan(purpose: str, result: str = "NaN") -> None:
     warn(f"{purpose} gives {result}: {_WHY_UNKNOWN}")
-
-
-def warn(message: str) -> None:
-    """Point the warning at the first caller outside torch and the emulation."""
-    for listener in warning_listeners:
-        listener(message)
-    level, frame = 1, inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").split(".")[0] in _GO_BETWEENS:
-        level, frame = level + 1, frame.f_back
-    warnings.warn(f"kvbudget: {message}", RuntimeWarning, stacklevel=level)

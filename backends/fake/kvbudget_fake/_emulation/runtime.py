@@ -1,172 +1,134 @@
-"""The C++ functions beneath ``torch.cuda`` and ``torch.accelerator``, answered by the fake.
+"""What a vendor's runtime keeps for a process: the cards that it sees, and the current one.
 
-Replacing these, not the public functions, also reaches names that were imported before the block.
+An *ordinal* is a card's number among the visible ones, as in ``cuda:1``. Nothing here needs torch.
 """
 
 import os
-from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any, NoReturn
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self
 
-from kvbudget import MiB, UnsupportedError
-from kvbudget_fake._emulation import blas, graphs, legacy_types
-from kvbudget_fake._emulation.allocator import Allocator
-from kvbudget_fake._emulation.naming import check_index, device_named
-from kvbudget_fake._emulation.reading import warn
-from kvbudget_fake._emulation.session import Session
-from kvbudget_fake._emulation.streams import Event, Stream
+from kvbudget import InputError, use_device
+from kvbudget_fake._device.device import Device
+from kvbudget_fake._device.process import Process
 
-_RANGE_MARKERS = "rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"
-_NOT_EMULATED = {
-    "pinned host memory's statistics": (
-        *("_C._cuda_hostMemoryStats", "_C._cuda_resetPeakHostMemoryStats"),
-        "_C._cuda_resetAccumulatedHostMemoryStats",
-    ),
-    "another allocator": (
-        *("_C._cuda_changeCurrentAllocator", "_C._cuda_customAllocator"),
-        "_C._cuda_cudaCachingAllocator_enable",
-    ),
-    "a library's handle": ("_C._cuda_getCurrentBlasHandle", "_C._cuda_getCurrentSolverHandle"),
-    "another library's stream": ("_C._cuda_getStreamFromExternal",),
-    "a sensor or the card's load": ("cuda._get_pynvml_handler",),
-    "the list of supported types": ("_C._accelerator_getDeviceCapability",),
-}
+shown_runtimes: list["Runtime"] = []
+"""Those of the open blocks, the innermost last."""
 
 
-def _nothing(*_: object, **__: object) -> None:
-    pass
+class _Thread(threading.local):
+    ordinal = 0
 
 
-def _refusal(subject: str) -> Callable[..., NoReturn]:
-    def refuse(*_: object, **__: object) -> NoReturn:
-        raise UnsupportedError(f"{subject} is not emulated; run this step on a real device")
+class Runtime:
+    def __init__(self, process: Process) -> None:
+        self.process, self.machine = process, process.machine
+        self.settings = process.machine.settings
+        self.device_type = self.settings.device_type
+        self.thread = _Thread()
+        self.starter_pid: int | None = None
+        self._visible: list[int] | None = None
+        self._names: list[tuple[str, ...]] = []
+        self._choice = ExitStack()
+        process.on_open.append(lambda _: self.start())
 
-    return refuse
+    @classmethod
+    def of(cls, process: Process) -> Self:
+        if cls not in process.extensions:
+            process.extensions[cls] = cls(process)
+        runtime: Self = process.extensions[cls]
+        return runtime
 
+    def visible(self, environment: Mapping[str, str] = os.environ) -> list[int]:
+        """List the cards by ordinal. A lone fake that was chosen in Python cannot be hidden."""
+        if self._visible is not None:
+            return self._visible
+        if self.settings.count == 1 and not self.process.launched:
+            return [0]
+        return self.machine.visible(environment)
 
-def _record_history(enabled: object, *_: object) -> None:
-    if enabled:
-        warn("an emulated memory snapshot has no history; use kvbudget.testing's watcher")
+    def start(self) -> list[int]:
+        """Fix the visible cards, as a driver does when it is first called."""
+        if self._visible is None:
+            self._visible, self.starter_pid = self.visible(), os.getpid()
+        return self._visible
 
+    def device(self, ordinal: int) -> Device:
+        visible = self.start()
+        if not 0 <= ordinal < len(visible):
+            raise RuntimeError(self._no_such_card(ordinal))
+        device: Device = self.process.device(visible[ordinal])
+        return device
 
-class _Runtime:
-    def __init__(self, session: Session) -> None:
-        self._session, self._device = session, session.device
+    def ordinal_of(self, device: Device) -> int:
+        if device.index not in self.visible():
+            raise InputError(f"{self.settings.visibility_variable} hides card {device.index}")
+        return self.visible().index(device.index)
 
-    def select(self, index: int) -> int:
-        check_index(index)
-        return 0
+    def select(self, ordinal: int) -> int:
+        """Make a card this thread's current one, unless it is negative. Return the last."""
+        previous = self.thread.ordinal
+        if ordinal >= 0:
+            self.device(ordinal)
+            self.thread.ordinal = ordinal
+            if ordinal != previous:
+                self._name_devices()
+        return previous
 
-    def synchronize(self, index: int = 0) -> None:
-        self._session.refuse_while_capturing("waiting for the device")
-        self._device.synchronize()
+    @contextmanager
+    def selecting(self, device: Device) -> Iterator[None]:
+        previous = self.thread.ordinal
+        self.thread.ordinal = self.ordinal_of(device) if device.index else 0
+        self._name_devices()
+        try:
+            yield
+        finally:
+            self.thread.ordinal = previous
 
-    def memory_info(self, index: int) -> tuple[int, int]:
-        check_index(index)
-        return self._device.mem_get_info()
+    @contextmanager
+    def presented(self, names: Iterable[str]) -> Iterator[None]:
+        """Give the cards to ``kvbudget.open_device``."""
+        putenv = os.putenv
 
-    def used_bytes(self, device: Any = None) -> int:
-        free, total = self._device.mem_get_info()
-        return total - free
+        def follow_visibility(name: Any, value: Any) -> None:
+            putenv(name, value)
+            if os.fsdecode(name) == self.settings.visibility_variable:
+                self._name_devices({os.fsdecode(name): os.fsdecode(value)})
 
-    def processes(self, device: Any = None) -> str:
-        used = (self._device.process_bytes() or 0) / MiB
-        return f"GPU:0\nprocess {os.getpid():>10d} uses {used:>12.3f} MB GPU memory"
+        shown_runtimes.append(self)
+        self._names.append(tuple(names))
+        self._name_devices()
+        os.putenv = follow_visibility  # A script may choose its cards before it first uses one.
+        try:
+            yield
+        finally:
+            os.putenv = putenv
+            self._names.pop()
+            del shown_runtimes[max(i for i, each in enumerate(shown_runtimes) if each is self)]
+            self._choice.close()
+            if shown_runtimes:
+                shown_runtimes[-1]._name_devices()
 
-    def current_stream(self, index: int) -> Any:
-        check_index(index)
-        return Stream(stream_id=self._session.thread.stream_id)
+    def _name_devices(self, environment: Mapping[str, str] = os.environ) -> None:
+        if shown_runtimes[-1:] != [self]:
+            return
+        kinds = {self.device_type, self.settings.platform}
+        visible = self.visible(environment)
+        aliases = [name for names in self._names for name in names]
+        chosen = ExitStack()
+        for ordinal, index in enumerate(visible):
+            names = [f"{kind}:{ordinal}" for kind in (*kinds, "fake")]
+            chosen.enter_context(use_device(self.process.device(index), names=names))
+        current = visible[min(self.thread.ordinal, len(visible) - 1)] if visible else 0
+        chosen.enter_context(use_device(self.process.device(current), names=[*kinds, *aliases]))
+        previous, self._choice = self._choice, chosen
+        previous.close()
 
-    def set_stream(self, stream_id: int, **_: int) -> None:
-        self._session.thread.stream_id = stream_id
-
-
-def patches(session: Session) -> dict[str, object]:
-    runtime, allocator, device = _Runtime(session), Allocator(session), session.device
-    count = int(session.device_type == "cuda")
-    accelerator = device_named(session.device_type)
-    native = {
-        "_get_accelerator": lambda check=False: accelerator,
-        "_host_emptyCache": _nothing,
-        "_cuda_getDeviceCount": lambda: count,
-        "_cuda_getArchFlags": lambda: f"sm_{session.card.major}{session.card.minor}",
-        "_cuda_getDevice": lambda: 0,
-        "_cuda_setDevice": check_index,
-        "_cuda_canDeviceAccessPeer": lambda index, peer: False,
-        "_cuda_synchronize": runtime.synchronize,
-        "_cuda_ipc_collect": _nothing,
-        "_cuda_sleep": _nothing,
-        "_cuda_getCurrentStream": lambda index: (runtime.current_stream(index).stream_id, 0, 0),
-        "_cuda_getCurrentRawStream": lambda index: session.thread.stream_id,
-        "_cuda_getDefaultStream": lambda index: (0, 0, 0),
-        "_cuda_setStream": runtime.set_stream,
-        "_cuda_get_sync_debug_mode": lambda: 0,
-        "_cuda_set_sync_debug_mode": lambda mode: mode and _refusal("sync debugging")(),
-        "_cuda_emptyCache": device.empty_cache,
-        "_cuda_memoryStats": allocator.statistics,
-        "_cuda_memorySnapshot": allocator.snapshot,
-        "_cuda_record_memory_history": _record_history,
-        "_cuda_record_memory_history_legacy": _record_history,
-        "_cuda_resetPeakMemoryStats": allocator.reset_peaks,
-        "_cuda_resetAccumulatedMemoryStats": allocator.reset_totals,
-        "_cuda_setMemoryFraction": allocator.set_fraction,
-        "_cuda_getMemoryFraction": lambda index: session.fraction,
-        "_cuda_getAllocatorBackend": lambda: "native",
-        "_cuda_clearCublasWorkspaces": session.release_workspaces,
-        "_cuda_getCublasWorkspaceSize": lambda: blas.workspace_bytes(session),
-        "_cuda_cudaCachingAllocator_raw_alloc": allocator.raw_allocate,
-        "_cuda_cudaCachingAllocator_raw_delete": allocator.raw_release,
-        "_accelerator_getAccelerator": lambda: accelerator,
-        "_accelerator_getDeviceIndex": lambda: 0,
-        "_accelerator_setDeviceIndex": check_index,
-        "_accelerator_exchangeDevice": runtime.select,
-        "_accelerator_maybeExchangeDevice": runtime.select,
-        "_accelerator_synchronizeDevice": runtime.synchronize,
-        "_accelerator_getStream": runtime.current_stream,
-        "_accelerator_setStream": lambda stream: runtime.set_stream(stream.stream_id),
-        "_accelerator_isAllocatorInitialized": lambda: True,
-        "_accelerator_setAllocatorSettings": allocator.check_settings,
-        "_accelerator_emptyCache": device.empty_cache,
-        "_accelerator_emptyHostCache": _nothing,
-        "_accelerator_getDeviceStats": allocator.statistics,
-        "_accelerator_resetPeakStats": allocator.reset_peaks,
-        "_accelerator_resetAccumulatedStats": allocator.reset_totals,
-        "_accelerator_getMemoryInfo": runtime.memory_info,
-    }
-    cuda = {
-        "_initialized": True,
-        "_is_in_bad_fork": lambda: False,
-        "_cached_device_count": count,
-        "_cudart": SimpleNamespace(
-            cudaMemGetInfo=runtime.memory_info,
-            cudaProfilerStart=lambda: 0,
-            cudaProfilerStop=lambda: 0,
-            cudaError=SimpleNamespace(success=0),
-        ),
-        "_exchange_device": runtime.select,
-        "_maybe_exchange_device": runtime.select,
-        "_get_device_properties": lambda index: session.card,
-        "device_memory_used": runtime.used_bytes,
-        "default_generators": (session.generator,),
-        "nvtx._nvtx": SimpleNamespace(**dict.fromkeys(_RANGE_MARKERS, _nothing)),
-        "graphs._cuda_isCurrentStreamCapturing": lambda: session.thread.capture is not None,
-        "graphs._graph_pool_handle": graphs.new_pool_id,
-        "graphs.graph.default_capture_stream": None,
-        # torch's own classes, which may have been imported before the block, make these as well.
-        "Stream.__new__": lambda _, *args, **kwargs: Stream(*args, **kwargs),
-        "Event.__new__": lambda _, *args, **kwargs: Event(*args, **kwargs),
-        "CUDAGraph.__new__": lambda _, *args, **kwargs: graphs.Graph(*args, **kwargs),
-        **dict.fromkeys(["Stream", "streams.Stream"], Stream),
-        **dict.fromkeys(["Event", "streams.Event"], Event),
-        **dict.fromkeys(["CUDAGraph", "graphs.CUDAGraph"], graphs.Graph),
-        **dict.fromkeys(["MemPool", "memory.MemPool"], graphs.MemPool),
-        **dict.fromkeys(["use_mem_pool", "memory.use_mem_pool"], graphs.use_mem_pool),
-        **dict.fromkeys(["list_gpu_processes", "memory.list_gpu_processes"], runtime.processes),
-        **legacy_types.TYPES,
-    }
-    return {
-        **{f"torch._C.{name}": value for name, value in native.items()},
-        **{f"torch.cuda.{name}": value for name, value in cuda.items()},
-        **{f"torch.{n}": _refusal(what) for what, names in _NOT_EMULATED.items() for n in names},
-        "torch.accelerator.Graph": graphs.AcceleratorGraph,
-    }
+    def _no_such_card(self, ordinal: int) -> str:
+        count = len(self.start())
+        if count < self.settings.count:
+            cause = f"{self.settings.visibility_variable} shows {count} of the fake's cards"
+        else:
+            cause = f"the fake has {count}; ask for more, as in fake:l4,count={ordinal + 1}"
+        return f"{self.device_type.upper()} error: invalid device ordinal {ordinal}: {cause}"

@@ -13,16 +13,16 @@ import torch
 from kvbudget_fake._emulation import blas
 from kvbudget_fake._emulation.operators import Operator
 from kvbudget_fake._emulation.reduction_buffer import buffer_sizes
-from kvbudget_fake._emulation.session import current_session
+from kvbudget_fake._emulation.session import Session, session_of
 
 Call = Mapping[str, Any]
-Rule = Callable[[Call, list[Any]], Iterable[int]]
+Sizes = Callable[[Call, list[Any]], Iterable[int]]
 
 _INDEX_BYTES = 8
 
 
-def take(operator: Operator, arguments: Call, results: list[Any]) -> None:
-    session, name = current_session(), operator.name.removesuffix("_")
+def take(session: Session, operator: Operator, arguments: Call, results: list[Any]) -> None:
+    name = operator.name.removesuffix("_")
     if session.device_type != "cuda":
         return
     if name in blas.MATRIX_ARGUMENTS:
@@ -30,13 +30,13 @@ def take(operator: Operator, arguments: Call, results: list[Any]) -> None:
     elif name in ("convolution", "convolution_backward"):
         with suppress(torch.OutOfMemoryError):  # cuDNN then takes a slower, leaner algorithm.
             session.hold(_convolution(arguments, arguments.get("grad_output"), results))
-    elif name in _RULES:
+    elif name in _SIZES:
         call = {**operator.defaults, **arguments}
         if name in _SHRINK_THEIR_RESULT and "out" not in arguments:
             nbytes = call["self"].numel() * results[0].itemsize
             if nbytes > results[0].nbytes:
                 results[0].untyped_storage().resize_(nbytes)
-        session.hold(_RULES[name](call, results))
+        session.hold(_SIZES[name](call, results))
 
 
 def stage_copy(target: torch.Tensor, source: torch.Tensor) -> None:
@@ -47,7 +47,7 @@ def stage_copy(target: torch.Tensor, source: torch.Tensor) -> None:
     same = source.shape == target.shape and source.stride() == target.stride()
     dense = torch.ops.aten.is_non_overlapping_and_dense(on_device)
     if not (same and dense) and not on_device.is_contiguous():
-        current_session().hold([on_device.nbytes])
+        session_of(on_device).hold([on_device.nbytes])
 
 
 def _convolution(call: Call, gradient: Any, results: list[Any]) -> Iterator[int]:
@@ -63,7 +63,7 @@ def _convolution(call: Call, gradient: Any, results: list[Any]) -> Iterator[int]
         yield images.nbytes + weight.nbytes + (0 if writes_directly else results[0].nbytes)
 
 
-def _contiguous_copies(*names: str) -> Rule:
+def _contiguous_copies(*names: str) -> Sizes:
     return lambda call, _: [call[name].nbytes for name in names if not call[name].is_contiguous()]
 
 
@@ -110,7 +110,7 @@ def _top(call: Call, _results: list[Any]) -> Iterator[int]:
         yield from (max(rows, 1024) * 256 * 2, rows * 256 * 4)
 
 
-def _reduction(accumulator_bytes: int = 4, *, converts: bool = False) -> Rule:
+def _reduction(accumulator_bytes: int = 4, *, converts: bool = False) -> Sizes:
     def sizes(call: Call, results: list[Any]) -> Iterator[int]:
         tensor, result, dims = call["self"], results[0], call.get("dim")
         # Only from half to single precision is the input converted as it is read.
@@ -120,7 +120,7 @@ def _reduction(accumulator_bytes: int = 4, *, converts: bool = False) -> Rule:
         if tensor.dim() and "other" not in call:
             dims = [dims] if isinstance(dims, int) else dims or []
             width = max(accumulator_bytes, result.itemsize)
-            yield from buffer_sizes(current_session(), tensor, dims, width)
+            yield from buffer_sizes(session_of(tensor), tensor, dims, width)
 
     return sizes
 
@@ -157,7 +157,7 @@ def _embedding_gradient(call: Call, results: list[Any]) -> Iterator[int]:
 
 # These results keep a storage with room for every element of the input.
 _SHRINK_THEIR_RESULT = {"mse_loss", "smooth_l1_loss", "_unique2"}
-_RULES: dict[str, Rule] = {
+_SIZES: dict[str, Sizes] = {
     "sort": _sort,
     "median": _median,
     "randperm": _permutation,

@@ -7,9 +7,9 @@ import torch
 from kvbudget import UnsupportedError
 from kvbudget_fake._emulation.contents import Contents, Operand
 from kvbudget_fake._emulation.layouts import Layout
-from kvbudget_fake._emulation.naming import CARRIER
+from kvbudget_fake._emulation.naming import CARRIER_TYPE
 from kvbudget_fake._emulation.reading import warn_of_nan
-from kvbudget_fake._emulation.session import Session, current_session
+from kvbudget_fake._emulation.session import Session
 
 _set_storage = torch.ops.aten.set_.source_Storage_storage_offset
 _CPU_KERNEL = torch._C.DispatchKey.CPU
@@ -48,16 +48,16 @@ class DeviceStorage(torch.UntypedStorage):  # type: ignore[misc]
     @classmethod
     def over(cls, block: Block) -> "DeviceStorage":
         storage: DeviceStorage = torch._C._construct_storage_from_data_pointer(
-            block.address, CARRIER, block.contents.nbytes
+            block.address, block.session.carrier, block.contents.nbytes
         )
         storage.__class__ = cls
         storage.block = block
         return storage
 
     @classmethod
-    def holding(cls, source: Any) -> "DeviceStorage":
-        """Copy any storage to the device."""
-        storage: DeviceStorage = cls.over(Block(current_session(), source.nbytes())).copy_(source)
+    def holding(cls, session: Session, source: Any) -> "DeviceStorage":
+        """Copy any storage to a card."""
+        storage: DeviceStorage = cls.over(Block(session, source.nbytes())).copy_(source)
         return storage
 
     @property
@@ -79,7 +79,7 @@ class DeviceStorage(torch.UntypedStorage):  # type: ignore[misc]
         return self
 
     def clone(self) -> "DeviceStorage":
-        return self.holding(self)
+        return self.holding(self.block.session, self)
 
     def cpu(self) -> Any:
         """A storage has no type, but a byte of ones makes NaN in every floating one."""
@@ -106,7 +106,7 @@ class _Template(torch.Tensor):  # type: ignore[misc]
 def new_tensor(session: Session, layout: Layout) -> torch.Tensor:
     storage = DeviceStorage.over(Block(session, layout.span_bytes()))
     template = torch.Tensor._make_wrapper_subclass(
-        _Template, (0,), dtype=layout.dtype, device=CARRIER
+        _Template, (0,), dtype=layout.dtype, device=session.carrier
     )
     with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
         tensor = template.detach()
@@ -116,9 +116,9 @@ def new_tensor(session: Session, layout: Layout) -> torch.Tensor:
 
 def place(tensor: torch.Tensor, storage: Any, offset: int, layout: Layout) -> torch.Tensor:
     """Make a tensor a window on a storage, which grows if it must."""
-    if not isinstance(storage, DeviceStorage):
+    if not isinstance(storage, DeviceStorage) or storage.device.index != tensor.get_device():
         raise RuntimeError(
-            f'Attempted to set the storage of a tensor on device "{CARRIER}" to a storage on '
+            f'Attempted to set the storage of a tensor on device "{tensor.device}" to a storage on '
             f'different device "{storage.device}"'
         )
     needed = layout.span_bytes(offset)
@@ -133,7 +133,7 @@ def place(tensor: torch.Tensor, storage: Any, offset: int, layout: Layout) -> to
 
 def is_emulated(tensor: torch.Tensor) -> bool:
     with torch._C.DisableTorchFunction():
-        return bool(tensor.device.type == CARRIER.type)
+        return bool(tensor.device.type == CARRIER_TYPE)
 
 
 def operand(tensor: torch.Tensor) -> Operand:

@@ -1,0 +1,1 @@
+"""One process's view of a card: its context and allocator, behind the backend contract."""

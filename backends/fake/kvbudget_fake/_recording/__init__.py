@@ -1,0 +1,1 @@
+"""Recording what a command does to fake cards, and replaying it for `kvbudget fit`."""
