@@ -7,8 +7,6 @@ workspaces outside it, and a tensor that the first run keeps can pin a segment t
 from collections.abc import Callable
 from typing import Any
 
-import attrs
-
 from kvbudget._capabilities import supports
 from kvbudget._measuring.baseline import idle_bytes
 from kvbudget._measuring.disturbance import outside_allocator
@@ -31,13 +29,16 @@ def headroom_bytes(start: Snapshot, busy: Snapshot, after: Snapshot, log: "Event
         # Counters do not show whether what was kept lies in segments that temporaries opened.
         growth = top - (start.reserved_bytes or 0)
         reopened = min(growth, _given_back(start, after, growth if transient else 0))
-        displacing = (after.allocated_bytes or 0) > (start.allocated_bytes or 0)
     else:
         reopened, observed = log.temporary_peaks()
-        outside, displacing = max(outside, observed), log.kept_in_old_segments
+        outside = max(outside, observed)
     inside = max(transient, reopened, top - (after.reserved_bytes or 0))
-    if inside and displacing:
-        inside += idle_bytes(start)  # The gaps that temporaries used may be taken now.
+    kept = (after.allocated_bytes or 0) > (start.allocated_bytes or 0)
+    if kept and (inside or _given_back(start, after, 0)):
+        # What was kept may have taken the gaps that temporaries used, or opened those they used.
+        inside += idle_bytes(start) + _FIRST_SEGMENTS_BYTES
+    elif inside > transient and after.peak_allocated_bytes is not None:
+        inside += _FIRST_SEGMENTS_BYTES  # The cache's own remainder changes which gap fits best.
     return inside + outside
 
 
@@ -48,14 +49,12 @@ def _given_back(start: Snapshot, after: Snapshot, unknown: int) -> int:
     return last - first + _FIRST_SEGMENTS_BYTES if last > first else 0
 
 
-@attrs.define
 class _Change:
     """What one call took from the driver. It is ``kept`` while its allocation lives."""
 
-    reserved_bytes: int
-    outside_bytes: int
-    kept: bool = False
-    excluded: bool = False
+    def __init__(self, reserved_bytes: int, outside_bytes: int) -> None:
+        self.reserved_bytes, self.outside_bytes = reserved_bytes, outside_bytes
+        self.kept = self.excluded = False
 
 
 class EventLog:
@@ -64,7 +63,7 @@ class EventLog:
     def __init__(self, device: Any) -> None:
         self.refusals = 0
         self.changes: list[_Change] = []
-        self._live: dict[object, _Change | None] = {}
+        self._live: dict[object, _Change] = {}
         self._read_reserved, self._read_used = _reserved_reader(device), _usage_reader(device)
         self._reserved = self._read_reserved()
         self._outside = self._read_used() - self._reserved
@@ -79,24 +78,18 @@ class EventLog:
         reserved, outside = self._read_reserved(), self._outside
         if kind not in ("allocate", "release"):
             outside = self._read_used() - reserved
-        change = None
-        if reserved != self._reserved or outside != self._outside:
-            change = _Change(reserved - self._reserved, outside - self._outside)
-            self.changes.append(change)
-            self._reserved, self._outside = reserved, outside
-        if kind == "allocate" or (kind == "malloc" and change):
-            self._live[event.handle] = change
-            if change:
-                change.kept = True
+        if reserved == self._reserved and outside == self._outside:
+            return
+        change = _Change(reserved - self._reserved, outside - self._outside)
+        self.changes.append(change)
+        self._reserved, self._outside = reserved, outside
+        if kind in ("allocate", "malloc"):
+            self._live[event.handle], change.kept = change, True
 
     def exclude_since(self, position: int) -> None:
         """Let no level count that was reached since then, but for the present one."""
         for change in self.changes[position:-1]:
             change.excluded = True
-
-    @property
-    def kept_in_old_segments(self) -> bool:
-        return None in self._live.values()
 
     def temporary_peaks(self) -> tuple[int, int]:
         """The most that the temporaries held from the driver, in the allocator and outside it."""
