@@ -123,7 +123,7 @@ any_size = st.integers(1, MiB) | st.integers(MiB, 24 * MiB) | st.integers(24 * M
 steps = st.one_of(
     st.tuples(st.sampled_from(["allocate", "allocate", "malloc", "keep"]), any_size),
     st.tuples(st.sampled_from(["give back", "give back", "neighbour"]), any_size),
-    st.tuples(st.sampled_from(["spike", "keep"]), st.integers(32, 1024).map(lambda n: n * MiB)),
+    st.tuples(st.sampled_from(["spike", "keep", "malloc"]), segments.map(lambda size: size // 4)),
     st.tuples(st.sampled_from(["empty_cache", "reset_peaks"]), st.just(0)),
 )
 cards = st.fixed_dictionaries(
@@ -268,7 +268,10 @@ MUTANTS = {
 def test_the_laws_catch_broken_code(mutant, monkeypatch):
     breakage, broken_law = MUTANTS[mutant]
     check, strategies, examples = LAWS[broken_law.__name__]
-    unshrunk = settings(max_examples=examples, phases=[Phase.generate], report_multiple_bugs=False)
+    # The search ends at the first failure, so the further examples rarely cost anything.
+    unshrunk = settings(
+        max_examples=20 * examples, phases=[Phase.generate], report_multiple_bugs=False
+    )
     monkeypatch.setattr(*breakage)
     with pytest.raises((AssertionError, kvbudget.DeviceOutOfMemoryError)):
         unshrunk(given(*strategies)(check))()
