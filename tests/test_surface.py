@@ -6,7 +6,6 @@ import importlib
 import importlib.metadata
 import inspect
 import os
-import pkgutil
 import re
 import sys
 from pathlib import Path
@@ -16,9 +15,9 @@ import pytest
 
 from kvbudget.cli._main import _COMMANDS
 from kvbudget.planning import list_engines
+from tools.write_reference import PAGE, packages, page, public_modules
 
 PINNED = Path(__file__).with_name("surface.txt")
-PACKAGES = ("kvbudget", "kvbudget_ascend", "kvbudget_cuda", "kvbudget_fake", "kvbudget_vllm")
 MODEL = Path(__file__).resolve().parents[1] / "examples" / "models" / "qwen3-8b"
 ALLOCATE = "import kvbudget; kvbudget.open_device().allocate(1 << 30)"
 JSON_RUNS = {
@@ -28,14 +27,6 @@ JSON_RUNS = {
     "fit": [["fit", "--device", "fake:l4", "--", sys.executable, "-c", ALLOCATE]],
     "profile": [["profile", MODEL, "--device", "fake:h100-80gb", "--max-num-batched-tokens", 256]],
 }
-
-
-def public_modules(name):
-    module = importlib.import_module(name)
-    yield module
-    for child in pkgutil.iter_modules(getattr(module, "__path__", [])):
-        if not child.name.startswith("_"):
-            yield from public_modules(f"{name}.{child.name}")
 
 
 def signature(function):
@@ -69,7 +60,7 @@ def describe(name, value):
 
 
 def names():
-    for package in PACKAGES:
+    for package in packages():
         for module in public_modules(package):
             for name in getattr(module, "__all__", ()):
                 yield from describe(f"python {module.__name__}.{name}", getattr(module, name))
@@ -116,6 +107,10 @@ def check(prefix, found):
 
 def test_names_and_signatures():
     check(("python ", "entry-point "), list(names()))
+
+
+def test_the_reference_is_current():
+    assert PAGE.read_text(encoding="utf-8") == page(), "run tools/write_reference.py"
 
 
 def test_flags():

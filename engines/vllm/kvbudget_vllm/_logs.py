@@ -204,7 +204,10 @@ def _ran_out(before: str, settings: dict[str, Any]) -> tuple[str, list[dict[str,
     if not re.search(r"(Model loading|Loading model weights) took", before):
         return "The card ran out of memory while the weights loaded.", []
     if "KV cache memory" not in before and "KV cache size" not in before:
-        smaller = [{"max_num_batched_tokens": 1024, "max_num_seqs": 64}, {"enforce_eager": True}]
+        smaller: list[dict[str, Any]] = [
+            {"max_num_batched_tokens": 1024, "max_num_seqs": 64},
+            {"enforce_eager": True},
+        ]
         return "The card ran out of memory in the profile run.", smaller
     share = float(settings.get("gpu_memory_utilization", 0.92))
     lower: list[dict[str, Any]] = [{"gpu_memory_utilization": round(share - _UTILIZATION_STEP, 4)}]
