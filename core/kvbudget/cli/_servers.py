@@ -55,7 +55,7 @@ class ServeLine:
         typed = read_command(words)
         self.args = args = own_flags(new_parser, typed.words)
         self.launches = [typed] if args.source is None else read_launches(args.source)
-        self._changes = Launch(words=()) if args.source is None else typed
+        self._changes = None if args.source is None else typed
         self._new_parser = new_parser
 
     def servers(self, *, every_card: bool = False) -> Iterator[Server]:

@@ -25,7 +25,6 @@ from kvbudget.planning._records import Verdict
 
 # A card's total moves by a few tenths of a GiB with the driver.
 _TOTAL_TOLERANCE_BYTES = 0.6 * GiB
-_NO_CHANGES = Launch(words=())
 
 
 class _Parser(argparse.ArgumentParser):
@@ -55,13 +54,15 @@ class Server:
         device: str | None = None,
         engine: str | None = None,
         *,
-        changes: Launch = _NO_CHANGES,
-        new_parser: Callable[[], argparse.ArgumentParser] = _Parser,
+        changes: Launch | None = None,
+        new_parser: Callable[[], argparse.ArgumentParser] | None = None,
     ) -> None:
         self.launch = launch
         self.device = device or _device_of(launch)
         self.ignored: list[str] = []
-        self._engine_name, self._changes, self._new_parser = engine, changes, new_parser
+        self._engine_name = engine
+        self._changes = changes or Launch(words=())
+        self._new_parser = new_parser or _Parser
 
     @cached_property
     def engine(self) -> Engine:
