@@ -32,3 +32,18 @@ def gpu(request):
         torch.cuda.empty_cache()
     else:
         pytest.skip("there is no CUDA card")
+
+
+@pytest.fixture
+def cards():
+    """Two emulated CUDA cards of 16 GiB."""
+    with emulate(FakeDevice(total_bytes=16 * GiB, count=2)) as device:
+        yield device.cards()
+
+
+@pytest.fixture(params=["cuda", "npu"])
+def kind(request):
+    """The device type of two emulated cards of either vendor."""
+    allocator = "ascend" if request.param == "npu" else "cuda"
+    with emulate(FakeDevice(total_bytes=16 * GiB, count=2, allocator=allocator)):
+        yield request.param

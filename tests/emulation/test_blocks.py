@@ -182,19 +182,11 @@ def test_torchs_profiler_sees_the_host_only_and_says_so(fake):
     assert "aten::exp" in {event.name for event in profiler.events()}
 
 
-def test_compiling_is_off_with_a_warning(fake):
-    with pytest.warns(RuntimeWarning, match="eager mode"):
-        double = torch.compile(lambda x: x * 2)
-    assert double(torch.ones(1, device="cuda")).item() == 2
-
-
 @pytest.mark.parametrize(
     "call",
     [
         lambda _: torch.cuda.host_memory_stats(),
         lambda _: torch.cuda.utilization(),
-        lambda tensor: tensor.to_sparse(),
-        lambda tensor: torch.export.export(torch.nn.Linear(2, 2).cuda(), (tensor,)),
     ],
 )
 def test_what_is_not_emulated_says_so(fake, call):

@@ -7,12 +7,19 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from kvbudget_fake._backend import backend
-    from kvbudget_fake._emulation import emulate
+    from kvbudget_fake._emulation import borrow, emulate
+    from kvbudget_fake._emulation.rules import register_rule
     from kvbudget_fake._fake import FakeDevice
 
-__all__ = ["FakeDevice", "backend", "emulate"]
+__all__ = ["FakeDevice", "backend", "borrow", "emulate", "register_rule"]
 
-_MODULES = {"FakeDevice": "_fake", "backend": "_backend", "emulate": "_emulation"}
+_MODULES = {
+    "FakeDevice": "_fake",
+    "backend": "_backend",
+    "borrow": "_emulation",
+    "emulate": "_emulation",
+    "register_rule": "_emulation.rules",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -79,7 +79,7 @@ class FakeDevice(Device):
 def _hardware(card: Card) -> Hardware:
     return Hardware(
         driver_name=card.driver_name,
-        board_bytes=card.board_bytes,
+        driver_bytes=max(0, (card.board_bytes or 0) - card.total_bytes),
         architecture=card.architecture,
         features=sorted(card.features),
         properties=dict(card.properties),

@@ -1,6 +1,6 @@
 """Acting once a module has been imported, without importing it."""
 
-import importlib
+import importlib.util
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -56,7 +56,10 @@ class _ThroughTorch(Loader):
     def exec_module(self, module: ModuleType) -> None:
         del sys.modules[module.__name__]
         importlib.import_module("torch")
-        importlib.import_module(module.__name__)
+        spec = importlib.util.find_spec(module.__name__)  # Python holds its lock, so do the rest.
+        assert spec is not None and spec.loader is not None
+        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[spec.name])
 
 
 class _Loader:

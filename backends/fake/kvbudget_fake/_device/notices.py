@@ -1,6 +1,7 @@
 """Telling the user where the fake departs from a real card."""
 
 import sys
+import traceback
 import warnings
 from collections.abc import Callable
 from types import FrameType
@@ -17,11 +18,22 @@ def warn(message: str) -> None:
     """Point the warning at the first caller outside torch and the fake."""
     for listener in listeners:
         listener(message)
-    level = 1
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").split(".")[0] in _GO_BETWEENS:
-        level, frame = level + 1, frame.f_back
+    level = next((level for level, frame in _frames() if _is_callers(frame)), 1)
     warnings.warn(f"kvbudget: {message}", RuntimeWarning, stacklevel=level)
+
+
+def calling_line() -> str:
+    lines = (f"{f.f_code.co_filename}:{f.f_lineno}" for _, f in _frames() if _is_callers(f))
+    return next(lines, "an unknown line")
+
+
+def _frames() -> list[tuple[int, FrameType]]:
+    """List the caller's frames, each with its ``stacklevel``."""
+    return list(enumerate((frame for frame, _ in traceback.walk_stack(sys._getframe(1))), 1))
+
+
+def _is_callers(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _GO_BETWEENS
 
 
 def unsupported(message: str) -> UnsupportedError:

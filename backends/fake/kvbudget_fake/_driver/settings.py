@@ -38,10 +38,13 @@ def _capabilities(names: Iterable[str]) -> frozenset[Capability]:
 
 @attrs.frozen(kw_only=True)
 class Hardware:
-    """What the catalogue says of a card besides its size. ``features`` is None without a card."""
+    """What the catalogue says of a card besides its size. ``features`` is None without a card.
+
+    ``driver_bytes`` is the part of the board that the runtime does not count in its total.
+    """
 
     driver_name: str | None = None
-    board_bytes: int | None = None
+    driver_bytes: int = 0
     architecture: str | None = None
     features: list[str] | None = None
     properties: Mapping[str, int] = attrs.field(factory=dict)

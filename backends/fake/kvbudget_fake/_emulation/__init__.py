@@ -9,11 +9,12 @@ as ``cuda`` or ``npu``.
 import importlib.util
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from kvbudget import BackendUnavailableError, InputError
 from kvbudget_fake._device.device import Device
 from kvbudget_fake._device.process import Process
+from kvbudget_fake._emulation.libraries import answering
 from kvbudget_fake._emulation.runtime import Runtime
 
 D = TypeVar("D", bound=Device)
@@ -38,14 +39,26 @@ def emulate(device: D) -> Iterator[D]:
         yield device
 
 
+def borrow(tensor: Any) -> Any:
+    """Give an emulated tensor over another's memory, which it neither owns nor keeps alive.
+
+    For a CPU tensor, that is the current card's view of host memory.
+    """
+    from kvbudget_fake._emulation import foreign
+
+    return foreign.borrow(tensor)
+
+
 def torch_name(device: Device) -> str:
     runtime = Runtime.of(device.process)
     return f"{runtime.device_type}:{runtime.ordinal_of(device)}"
 
 
-def presenting(process: Process, names: Iterable[str] = ()) -> AbstractContextManager[None]:
-    """Show the cards to all but torch. The first card also goes by ``names``."""
-    return Runtime.of(process).presented(names)
+@contextmanager
+def presenting(process: Process, names: Iterable[str] = ()) -> Iterator[None]:
+    """Show the cards to all but torch. The current card also goes by ``names``."""
+    with Runtime.of(process).presented(names), answering():
+        yield
 
 
 def emulate_torch(process: Process) -> AbstractContextManager[None]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from kvbudget_fake._emulation import blas
-from kvbudget_fake._emulation.launching import launch, submit
+from kvbudget_fake._emulation.launching import common_session, launch, submit
 from kvbudget_fake._emulation.operators import Operator, describe
 from kvbudget_fake._emulation.session import session_of
 from kvbudget_fake._emulation.tensors import operand
@@ -87,12 +87,13 @@ _RMS_NORM_BACKWARD = Operator(name="rms_norm_backward", function=_host_rms_norm_
 
 
 def _rms_norm(tensor: torch.Tensor, shape: list[int], weight: Any, eps: float | None) -> Any:
+    session = common_session(_RMS_NORM, {"input": tensor, "weight": weight})
     tensor, wide = tensor.contiguous(), torch.promote_types(tensor.dtype, torch.float32)
     rows = (*tensor.shape[: -len(shape)], *[1] * len(shape))
     results = torch.empty_like(tensor), tensor.new_empty(rows, dtype=wide)
     eps = torch.finfo(wide).eps if eps is None else eps
     submit(
-        session_of(tensor),
+        session,
         _RMS_NORM,
         {"input": tensor, "shape": shape, "weight": weight, "eps": eps},
         results,
@@ -124,7 +125,7 @@ def _grouped_mm(first: torch.Tensor, second: torch.Tensor, offs: Any = None, *_:
     columns, aligned = second.shape[-1], 16 // first.itemsize
     padded = first.new_empty(*groups, first.shape[-2], -(-columns // aligned) * aligned)
     result = padded[..., :columns]
-    session = session_of(first)
+    session = common_session(_GROUPED_MM, {"self": first, "mat2": second, "offs": offs})
     if first.dtype != torch.bfloat16 or session.card.major not in (9, 10):
         blas.take_workspace(session)  # Without a grouped kernel, torch loops over the groups.
     submit(session, _GROUPED_MM, {"self": first, "mat2": second, "offs": offs}, [result])

@@ -11,29 +11,52 @@ from kvbudget_fake._emulation.layouts import Layout
 LARGEST_BYTES = 4 * MiB
 # Masks and indices decide the shapes of later tensors, so far larger ones are worth computing.
 _INDEX_TYPES = torch.bool, torch.int32, torch.int64
-_LARGEST_INDEX_BYTES = 128 * MiB
 _HOST_BUDGET_BYTES = 256 * MiB
 _ALWAYS_KEPT_BYTES = 64 * KiB
 
-# Zero bytes mean zero in every type. New memory may hold anything, and here it holds this.
-_ZERO = torch.zeros((), dtype=torch.uint8, device="cpu")
+# Zero bytes mean zero in every type.
+ZERO = torch.zeros((), dtype=torch.uint8, device="cpu")
+# New memory may hold anything. This byte makes a finite number in every type, and a large one.
+_JUNK_BYTE = 0x47
+_JUNK = torch.full((), _JUNK_BYTE, dtype=torch.uint8, device="cpu")
 
 
-def is_small(nbytes: int, dtype: torch.dtype) -> bool:
-    return nbytes <= (_LARGEST_INDEX_BYTES if dtype in _INDEX_TYPES else LARGEST_BYTES)
+class Policy(NamedTuple):
+    """The largest values that are computed, and what new memory holds."""
+
+    largest_bytes: int
+    largest_index_bytes: int
+    always_kept_bytes: int
+    fresh: torch.Tensor
+
+    def is_small(self, nbytes: int, dtype: torch.dtype) -> bool:
+        return nbytes <= (self.largest_index_bytes if dtype in _INDEX_TYPES else self.largest_bytes)
+
+
+POLICIES = {
+    "exact": Policy(LARGEST_BYTES, 128 * MiB, _ALWAYS_KEPT_BYTES, _JUNK),
+    "assumed": Policy(4 * KiB, 8 * MiB, 4 * KiB, ZERO),
+}
 
 
 class Contents:
     """A storage's values. ``assumed`` marks those that follow from a policy, not from the data."""
 
-    __slots__ = ("assumed", "data", "fill", "nbytes")
+    __slots__ = ("assumed", "data", "fill", "nbytes", "policy")
     host_bytes = 0
 
-    def __init__(self, nbytes: int) -> None:
-        self.nbytes = nbytes
+    def __init__(self, nbytes: int, policy: Policy) -> None:
+        self.nbytes, self.policy = nbytes, policy
         self.data: torch.Tensor | None = None
-        self.fill: torch.Tensor | None = _ZERO
+        self.fill: torch.Tensor | None = policy.fresh
         self.assumed = False
+
+    @property
+    def is_unknown(self) -> bool:
+        """As bytes, whatever their type."""
+        return self.data is None and (
+            self.fill is None or (self.fill is _JUNK and not self.can_hold_data(torch.uint8))
+        )
 
     def __del__(self) -> None:
         self.become(None)
@@ -45,29 +68,44 @@ class Contents:
         self.data, self.fill = None, fill
 
     def can_hold_data(self, dtype: torch.dtype) -> bool:
-        if self.data is not None or self.nbytes <= _ALWAYS_KEPT_BYTES:
+        if self.data is not None or self.nbytes <= self.policy.always_kept_bytes:
             return True
         # A model's many small weights must not use up the room that its masks and positions need.
         budget = _HOST_BUDGET_BYTES * (2 if dtype in _INDEX_TYPES else 1)
-        return is_small(self.nbytes, dtype) and self.host_bytes + self.nbytes <= budget
+        return self.policy.is_small(self.nbytes, dtype) and self.host_bytes + self.nbytes <= budget
 
     def spell_out(self) -> torch.Tensor:
         """Return the bytes, which the caller may write to."""
         if self.data is None:
-            data = torch.zeros(self.nbytes, dtype=torch.uint8, device="cpu")
-            if self.fill is not None and self.fill is not _ZERO:
+            byte = _JUNK_BYTE if self.fill is _JUNK else 0
+            data = torch.full((self.nbytes,), byte, dtype=torch.uint8, device="cpu")
+            if self.fill is not None and self.fill is not ZERO and not byte:
                 whole = self.nbytes - self.nbytes % self.fill.itemsize
                 data[:whole].view(self.fill.dtype).copy_(self.fill)
-            self.data, self.fill = data, None
-            Contents.host_bytes += self.nbytes
+            self.adopt(data)
+            return data
         return self.data
 
+    def adopt(self, data: torch.Tensor) -> None:
+        """Hold these very bytes."""
+        self.become(None)
+        self.data = data
+        Contents.host_bytes += self.nbytes
+
     def resize(self, nbytes: int) -> None:
-        data, fill = self.data, self.fill
-        self.become(fill if self.nbytes and nbytes else _ZERO)
+        """What is added holds what new memory does."""
+        old_bytes, fresh = self.nbytes, self.policy.fresh
+        fill = self.fill if old_bytes and nbytes else fresh
+        if self.data is None and (fill is None or fill is fresh or nbytes <= old_bytes):
+            self.nbytes, self.fill = nbytes, fill
+            return
+        data = self.spell_out() if self.can_hold_data(torch.uint8) else None
+        self.become(fresh)
         self.nbytes = nbytes
-        if data is not None and nbytes and self.can_hold_data(torch.uint8):
-            self.spell_out()[: len(data)] = data[:nbytes]
+        if data is not None and self.can_hold_data(torch.uint8):
+            self.spell_out()[:old_bytes] = data[:nbytes]
+        else:
+            self.become(None if nbytes else fresh)
 
 
 class Operand(NamedTuple):
@@ -88,21 +126,34 @@ class Operand(NamedTuple):
         return self.nbytes == self.contents.nbytes == self.layout.span_bytes()
 
     @property
+    def small(self) -> bool:
+        return self.contents.policy.is_small(self.nbytes, self.layout.dtype)
+
+    @property
     def uniform(self) -> bool:
         fill = self.contents.fill
-        return fill is _ZERO or (fill is not None and fill.dtype == self.layout.dtype)
+        if fill is None or fill is _JUNK:
+            return False
+        return fill is ZERO or fill.dtype == self.layout.dtype
 
     @property
     def known(self) -> bool:
+        """Small new memory counts as known, so that it can be filled in part by part."""
         contents = self.contents
         if contents.data is not None or 0 in self.layout.shape:
             return True
-        return contents.fill is not None and (self.uniform or contents.can_hold_data(torch.uint8))
+        if contents.fill is None:
+            return False
+        return self.uniform or contents.can_hold_data(self.layout.dtype)
+
+    def forget(self) -> None:
+        if 0 not in self.layout.shape:
+            self.contents.become(None)
 
     def element(self) -> torch.Tensor:
         """The one value of a uniform operand."""
         fill = self.contents.fill
-        if fill is _ZERO or fill is None:
+        if fill is ZERO or fill is None:
             return torch.zeros((), dtype=self.layout.dtype, device="cpu")
         return self._signed(fill)
 

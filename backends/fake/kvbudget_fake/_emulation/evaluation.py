@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import attrs
 import torch
 
-from kvbudget_fake._emulation.contents import LARGEST_BYTES, Operand, is_small
+from kvbudget_fake._emulation.contents import LARGEST_BYTES, ZERO, Operand
 from kvbudget_fake._emulation.generators import DeviceGenerator, drawing_from
 from kvbudget_fake._emulation.layouts import tensors_in
 from kvbudget_fake._emulation.operators import Operator
@@ -34,6 +34,22 @@ _VERDICTS_IF_FINITE = {
     "isposinf": False,
     "isneginf": False,
 }
+
+
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """Let the host differentiate, which is switched off inside a kernel."""
+    keys = torch._C.DispatchKey
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for key in keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView:
+        excluded = excluded.remove(key)
+    included = torch._C._dispatch_tls_local_include_set()
+    with (
+        torch._C._ForceDispatchKeyGuard(included, excluded),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        yield
 
 
 def operands_in(value: object) -> Iterator[Operand]:
@@ -83,8 +99,10 @@ class Step:
         written = list(operands_in([self.arguments.get(name) for name in self.operator.written]))
         outputs = [*written, *operands_in(list(self.results))]
         assumed = any(each.contents.assumed for each in inputs)
-        if all(each.known for each in inputs) and (
-            self._stays_uniform(inputs, outputs) or self._computes(inputs, written, outputs)
+        if (
+            self.operator.computable
+            and all(each.known for each in inputs)
+            and (self._stays_uniform(inputs, outputs) or self._computes(inputs, written, outputs))
         ):
             for each in outputs:
                 each.contents.assumed = assumed or (each.contents.assumed and not each.whole)
@@ -92,8 +110,7 @@ class Step:
         if self.operator.random:
             self.generator.take_seed()
         for each in outputs:
-            if 0 not in each.layout.shape:
-                each.contents.become(None)
+            each.forget()
         self._assume_finite(outputs)
         self._assume_choice(outputs)
 
@@ -130,7 +147,10 @@ class Step:
         if any(each.dim() for each in tensors_in(list(self.arguments.values()))):
             return False
         if not (
-            operator.pointwise or (reduces and max(each.nbytes for each in inputs) > LARGEST_BYTES)
+            operator.pointwise
+            or (
+                reduces and any(each.nbytes > each.contents.policy.largest_bytes for each in inputs)
+            )
         ):
             return False
 
@@ -153,7 +173,7 @@ class Step:
         self, inputs: list[Operand], written: list[Operand], outputs: list[Operand]
     ) -> bool:
         if not (
-            all(is_small(each.nbytes, each.layout.dtype) or not each.uniform for each in inputs)
+            all(each.small or not each.uniform for each in inputs)
             and all(each.contents.can_hold_data(each.layout.dtype) for each in outputs)
             and all(each.known or each.whole for each in written)
         ):
@@ -197,6 +217,7 @@ class Step:
             return
         dim = self.arguments.get("dim", None if self.operator.name.startswith("arg") else -1)
         count = math.prod(among) if dim is None else among[dim]
+        chosen.contents.become(ZERO)
         window = chosen.window()
         if dim is not None and window.dim() == len(among):
             window = window.movedim(dim, -1)

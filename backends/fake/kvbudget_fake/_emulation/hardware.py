@@ -8,6 +8,8 @@ from kvbudget.cards import list_cards
 from kvbudget_fake._device.device import Device
 
 _UNNAMED_CARD = (8, 0)
+ASCEND_PROPERTIES = {"soc_version": 223, "cube_core_num": 20, "vector_core_num": 40}
+"""Those of a 910B3, for a card that has none of its own."""
 
 
 @functools.cache
@@ -46,7 +48,8 @@ class Properties:
         self.is_integrated = int(info.unified_memory)
         self.major, self.minor = generation = info.compute_capability or _UNNAMED_CARD
         self._features = hardware.features
-        vars(self).update({**_typical_properties(generation), **hardware.properties})
+        vendors = ASCEND_PROPERTIES if device.settings.device_type == "npu" else {}
+        vars(self).update({**_typical_properties(generation), **vendors, **hardware.properties})
         # From compute capability 8, the driver keeps 1 KiB of each multiprocessor's for itself.
         optin = self.shared_memory_per_multiprocessor - (KiB if self.major >= 8 else 0)
         vars(self).setdefault("shared_memory_per_block_optin", optin)

@@ -3,21 +3,32 @@
 import concurrent.futures.thread
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorConverter
-from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 from torch.utils._device import DeviceContext, _device_constructors
 
 from kvbudget import UnsupportedError
 from kvbudget_fake._device.notices import warn
-from kvbudget_fake._emulation import autocast, generic_types, kernels, mode, moving, npu, torch_cuda
+from kvbudget_fake._emulation import (
+    autocast,
+    custom,
+    foreign,
+    generic_types,
+    kernels,
+    mode,
+    moving,
+    npu,
+    subclasses,
+    torch_cuda,
+)
+from kvbudget_fake._emulation.compiling import inductor, tracing
+from kvbudget_fake._emulation.distributed import groups, symmetric_memory
 from kvbudget_fake._emulation.runtime import Runtime
 from kvbudget_fake._emulation.session import Emulation, carrier_for, open_emulations
-from kvbudget_fake._emulation.tensors import is_emulated
-from kvbudget_fake._imports import patched
+from kvbudget_fake._emulation.triton import launching as triton
+from kvbudget_fake._imports import on_import, patched
 
 
 class _Installation:
@@ -60,12 +71,40 @@ class _Installation:
             self._shared.close()
             return
         if not before:
-            self._shared.enter_context(patched(_wrappers() | moving.patches() | autocast.patches()))
-        self._own.enter_context(patched(torch_cuda.patches(after[-1])))
-        self._own.enter_context(_initializing_with_a_context(after[-1]))
-        if after[-1].device_type == "npu":
-            self._own.enter_context(patched(npu.patches()))
-            self._own.enter_context(npu.importable())
+            for context in _for_any_card():
+                self._shared.enter_context(context)
+        for context in _for_these_cards(after[-1]):
+            self._own.enter_context(context)
+
+
+def _for_any_card() -> Iterator[AbstractContextManager[object]]:
+    yield patched(_wrappers() | moving.patches() | autocast.patches() | foreign.patches())
+    yield patched(tracing.patches())
+    yield subclasses.installed()
+    yield inductor.as_default_backend()
+    yield on_import(
+        {
+            "torch.distributed.tensor._dispatch": subclasses.for_dtensor,
+            "torch.distributed._symmetric_memory": symmetric_memory.installed,
+            "torch._inductor.compile_fx": inductor.when_called_directly,
+            "triton": triton.installed,
+        }
+    )
+
+
+def _for_these_cards(emulation: Emulation) -> Iterator[AbstractContextManager[object]]:
+    yield patched(torch_cuda.patches(emulation))
+    yield _initializing_with_a_context(emulation)
+    yield groups.installed(emulation.device_type)
+    if emulation.device_type == "npu":
+        yield npu.installed()
+    yield on_import({"torch._dynamo": _with_dynamo})
+
+
+def _with_dynamo() -> AbstractContextManager[None]:
+    from kvbudget_fake._emulation.compiling import dynamo
+
+    return dynamo.installed()
 
 
 _installation = _Installation()
@@ -74,10 +113,11 @@ _installation = _Installation()
 @contextmanager
 def installed(runtime: Runtime) -> Iterator[None]:
     kernels.register()
+    mode.operator_hooks[:] = [custom.prepare]
     block, default = object(), _default_device()
     try:
         _installation.open(block, Emulation.of(runtime))
-        with _translation():
+        with mode.translated():
             yield
     finally:
         _installation.close(block)
@@ -90,7 +130,7 @@ def _initializing_with_a_context(emulation: Emulation) -> Iterator[None]:
     """On a real card kvbudget's device goes through torch, so using one starts the other."""
 
     def initialize(_device: object) -> None:
-        if not emulation.is_in_bad_fork():
+        if not emulation.runtime.was_forked:
             torch.cuda._lazy_init()
 
     listeners = emulation.runtime.process.on_open
@@ -107,30 +147,18 @@ def _default_device() -> Any:
     return context and context.device
 
 
-@contextmanager
-def _translation() -> Iterator[None]:
-    """Unlike a with statement, take out this very mode: others may have been entered since."""
-    entered = mode.translating()
-    entered.__enter__()
-    try:
-        yield
-    finally:
-        others = [_pop_mode() for _ in _get_current_function_mode_stack()]
-        for other in reversed(others):
-            if other is not entered:
-                _push_mode(other)
-
-
 def _wrappers() -> dict[str, object]:
     """Replacements that do not depend on which device is emulated."""
     # Modes belong to a thread, and are off inside torch's calls, which may run users' hooks.
     push_hooks = torch._C._autograd._push_saved_tensors_default_hooks
     bootstrap = vars(threading.Thread)["_bootstrap_inner"]
+    dispatch = torch._ops.HigherOrderOperator.dispatch
     work_item = concurrent.futures.thread._WorkItem.run
     return {
         "threading.Thread._bootstrap_inner": mode.with_translation(bootstrap),
         "concurrent.futures.thread._WorkItem.run": mode.with_translation(work_item),
         "torch.autograd._engine_run_backward": mode.with_translation(_backward),
+        "torch._ops.HigherOrderOperator.dispatch": mode.with_translation(dispatch),
         "torch.autograd.profiler.profile.__init__": _profile_the_host,
         "torch._C._autograd._push_saved_tensors_default_hooks": lambda *hooks: push_hooks(
             *map(mode.with_translation, hooks)
@@ -141,8 +169,6 @@ def _wrappers() -> dict[str, object]:
         "torch.Generator": generic_types.Generator,
         "torch.Stream": generic_types.Stream,
         "torch.Event": generic_types.Event,
-        "torch.compile": _uncompiled,
-        "torch._subclasses.fake_tensor.FakeTensorConverter.from_real_tensor": _trace_host_tensor,
     }
 
 
@@ -156,8 +182,6 @@ def _with_default_device(
     return function(*args, **kwargs)
 
 
-_from_real_tensor: Callable[..., Any] = FakeTensorConverter.from_real_tensor
-_compile: Callable[..., Any] = torch.compile
 _run_backward: Callable[..., Any] = torch.autograd._engine_run_backward
 _init_profiler: Callable[..., Any] = torch.autograd.profiler.profile.__init__
 
@@ -176,15 +200,3 @@ def _profile_the_host(profiler: Any, *args: Any, **options: Any) -> None:
     if options.get("use_device") or options.get("profile_memory"):
         warn("torch's profiler sees nothing of an emulated device; use kvbudget.testing's watcher")
     _init_profiler(profiler, *args, **options | {"use_device": None})
-
-
-def _uncompiled(model: Any = None, **options: Any) -> Any:
-    warn("torch.compile is off under emulation, so the figures are those of eager mode")
-    return _compile(model, **options | {"disable": True})
-
-
-def _trace_host_tensor(converter: Any, tracing: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-    """A tracer's copy would claim a real CUDA device, on which autograd aborts the process."""
-    if is_emulated(tensor):
-        raise UnsupportedError("emulated tensors cannot be traced or exported; use CPU tensors")
-    return _from_real_tensor(converter, tracing, tensor, *args, **kwargs)

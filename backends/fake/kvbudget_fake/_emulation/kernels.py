@@ -6,9 +6,17 @@ from typing import Any
 
 import torch
 
-from kvbudget import UnsupportedError
-from kvbudget_fake._emulation import attention, autocast, composites, scratch
-from kvbudget_fake._emulation.contents import Operand, is_small
+from kvbudget_fake._emulation import (
+    attention,
+    autocast,
+    batch_norm,
+    composites,
+    custom,
+    scratch,
+    sparse,
+)
+from kvbudget_fake._emulation.contents import Operand
+from kvbudget_fake._emulation.distributed import collectives
 from kvbudget_fake._emulation.launching import launch, submit
 from kvbudget_fake._emulation.layouts import META, Layout, infer
 from kvbudget_fake._emulation.operators import describe
@@ -27,8 +35,9 @@ _FUSED_ON_A_GPU = (
 
 
 def _general(overload: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if overload.namespace in ("c10d", "_c10d_functional"):
-        raise UnsupportedError("collectives on the device are not emulated; use CPU tensors")
+    if overload.namespace != "aten":
+        other = collectives.launch if overload.namespace == "c10d" else custom.launch
+        return other(overload, *args, **kwargs)
     operator = describe(overload)
     if operator.neutral_kernel is not None:
         return overload._op_dk(operator.neutral_kernel, *args, **kwargs)
@@ -76,9 +85,14 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
         else:
             download()
         return target
-    if source.is_cpu and source.numel() and not is_small(source.nbytes, source.dtype):
+    session = session_of(target)
+    if (
+        source.is_cpu
+        and source.numel()
+        and not session.emulation.policy.is_small(source.nbytes, source.dtype)
+    ):
         source = _single_value(source)
-    submit(session_of(target), describe(aten.copy_.default), {"self": target, "src": source}, ())
+    submit(session, describe(aten.copy_.default), {"self": target, "src": source}, ())
     return target
 
 
@@ -90,6 +104,8 @@ def _download(target: torch.Tensor, source: Operand) -> None:
 
 def _single_value(source: torch.Tensor) -> torch.Tensor:
     """Shrink a large host tensor to its one value, if it has only one."""
+    if not any(source.stride()):
+        return source[(0,) * source.dim()]
     first, last = (source[(position,) * source.dim()] for position in (0, -1))
     uniform = torch.equal(first, last) and torch.equal(source, first.expand(source.shape))
     return first if uniform else source
@@ -150,11 +166,19 @@ def register() -> list[Any]:
         packet, _, overload = name.partition(".")
         kernel = functools.partial(_general, getattr(getattr(aten, packet), overload or "default"))
         named.impl(name, _as_kernel(kernel), "Lazy")
-    for name, function in (_SPECIAL | composites.KERNELS).items():
+    for name, function in (
+        _SPECIAL | composites.KERNELS | attention.KERNELS | batch_norm.KERNELS
+    ).items():
         named.impl(name, _as_kernel(function), "Lazy")
     for name, function in (composites.ABOVE_AUTOGRAD | attention.ABOVE_AUTOGRAD).items():
         for key in "Lazy", "AutogradLazy":
             named.impl(name, _as_kernel(function), key)
+    for key in sparse.KEYS:
+        everything.m.fallback(key, _as_kernel(sparse.launch))  # torch cannot parse its name.
+    for name, function in sparse.kernels().items():
+        named.m.impl(name, sparse.KEYS[0], _as_kernel(function))
+    for name, function in sparse.DENSE_KERNELS.items():
+        named.impl(name, _as_kernel(function), "Lazy")
     everything.fallback(torch.library.fallthrough_kernel, autocast.KEY.name)
     for name, function in autocast.kernels().items():
         named.impl(name, _as_kernel(function), autocast.KEY.name)

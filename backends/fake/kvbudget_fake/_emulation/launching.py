@@ -6,7 +6,9 @@ from typing import Any
 import torch
 
 from kvbudget import UnsupportedError
+from kvbudget_fake._device.notices import unsupported
 from kvbudget_fake._emulation import scratch
+from kvbudget_fake._emulation.dtypes import check_types
 from kvbudget_fake._emulation.evaluation import Step, flattened
 from kvbudget_fake._emulation.generators import DeviceGenerator, device_generator
 from kvbudget_fake._emulation.layouts import Layout, infer, tensors_in
@@ -15,12 +17,10 @@ from kvbudget_fake._emulation.reading import require_values
 from kvbudget_fake._emulation.session import Session, current_emulation, shown_for
 from kvbudget_fake._emulation.tensors import new_tensor, operand, place
 
-_TAKE_ONE_TYPE = {"mm", "addmm", "bmm", "baddbmm", "convolution", "native_layer_norm"}
-
 
 def launch(operator: Operator, arguments: dict[str, Any]) -> Any:
     session = common_session(operator, arguments)
-    _check_types(operator, arguments)
+    check_types(session, operator, arguments)
     try:
         layouts, resized = infer(operator.callable_for(arguments), arguments, operator.written)
     except (NotImplementedError, RuntimeError) as error:
@@ -37,15 +37,18 @@ def launch(operator: Operator, arguments: dict[str, Any]) -> Any:
     return results[0] if len(results) == 1 else tuple(results) or None
 
 
+def cannot_run(name: str) -> UnsupportedError:
+    return unsupported(
+        f"{name} cannot be emulated, as nothing says what it allocates; give it a fake with "
+        "torch.library.register_fake, or a rule with kvbudget_fake.register_rule"
+    )
+
+
 def submit(
     session: Session, operator: Operator, arguments: Mapping[str, Any], results: Sequence[Any]
 ) -> None:
     """Work out values now, or during graph capture, at each replay."""
-    step = _step(session, operator, arguments, results)
-    if (capture := session.emulation.thread.capture) is None:
-        step.run()
-    else:
-        capture.steps.append(step.run)
+    session.emulation.queue(_step(session, operator, arguments, results).run)
 
 
 def _step(
@@ -73,7 +76,7 @@ def common_session(operator: Operator, arguments: Mapping[str, Any]) -> Session:
             if (place := tensor.get_device()) >= 0:
                 stray = stray if ordinal in (None, place) else (name, tensor)
                 ordinal = place if ordinal is None else ordinal
-            elif (tensor.dim() or name in operator.written) and name != operator.host_argument:
+            elif (tensor.dim() or name in operator.written) and not operator.takes_host_tensors:
                 stray = name, tensor
     if ordinal is None and (device := arguments.get("device")) is not None:
         ordinal = device.index
@@ -95,19 +98,6 @@ def _generator(session: Session, arguments: Mapping[str, Any]) -> DeviceGenerato
             f"Expected a '{session.device_type}' device type for generator but found 'cpu'"
         )
     return generator
-
-
-def _check_types(operator: Operator, arguments: Mapping[str, Any]) -> None:
-    """The meta kernels of these let a mix through, and the host's are run in single precision."""
-    if operator.name in _TAKE_ONE_TYPE:
-        inputs = [value for name, value in arguments.items() if name not in operator.overwritten]
-        if len(types := {str(each.dtype) for each in tensors_in(inputs)}) > 1:
-            raise RuntimeError(
-                f"{operator.name} expected its inputs to have the same dtype, but got "
-                + " and ".join(sorted(types))
-            )
-        if not any("float" in name or "complex" in name for name in types):
-            raise NotImplementedError(f"{operator.name} is not implemented for {types.pop()}")
 
 
 def _allocate_results(
@@ -136,6 +126,8 @@ def _new_among(operator: Operator, results: list[Any]) -> list[Any]:
 
 def _launch_by_value(session: Session, operator: Operator, arguments: dict[str, Any]) -> Any:
     """Without a meta kernel, or where values decide shapes, only the CPU's kernel can tell."""
+    if not operator.computable:
+        raise cannot_run(operator.name)
     step = _step(session, operator, arguments, ())
     require_values(step.inputs, operator.name)
     outs: dict[Any, Any] = {name: arguments[name] for name in operator.overwritten}
@@ -143,10 +135,7 @@ def _launch_by_value(session: Session, operator: Operator, arguments: dict[str, 
     try:
         values = _step(session, operator, arguments | hosts, ()).call()
     except NotImplementedError:
-        raise UnsupportedError(
-            f"{operator.name} cannot be emulated, as it has neither a meta nor a CPU kernel; "
-            "give it one with torch.library.register_fake"
-        ) from None
+        raise cannot_run(operator.name) from None
     per_result = values if len(operator.returned) > 1 else [values]
     assumed = any(each.contents.assumed for each in step.inputs)
     results = [

@@ -6,15 +6,22 @@ torch switches a mode off while it handles a call, so its own Python sees only t
 import copy
 import functools
 import re
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.overrides import (
+    TorchFunctionMode,
+    _get_current_function_mode_stack,
+    _pop_mode,
+    _push_mode,
+)
 
 from kvbudget import UnsupportedError
+from kvbudget_fake._emulation import foreign
 from kvbudget_fake._emulation.generators import DeviceGenerator
 from kvbudget_fake._emulation.naming import CARRIER_TYPE, device_named, names_npu
 from kvbudget_fake._emulation.session import (
@@ -23,13 +30,19 @@ from kvbudget_fake._emulation.session import (
     open_emulations,
     shown_for,
 )
-from kvbudget_fake._emulation.tensors import is_emulated, operand
+from kvbudget_fake._emulation.tensors import is_emulated, is_plain, operand
 
 Handler = Callable[..., Any]
+_OPERATORS = torch._ops.OpOverload, torch._ops.OpOverloadPacket
+
+operator_hooks: list[Callable[[Any, Any, Any], Handler]] = []
+"""Given an operator of ``torch.ops`` and its arguments, the one entry says what to call."""
 
 
 def _shown_device(function: Handler, tensor: Tensor) -> Any:
-    return shown_for(function(tensor))
+    """A tracer's likenesses all keep to the carrier, as its fake tensors must."""
+    is_likeness = type(tensor) is FunctionalTensor or torch._is_functional_tensor(tensor)
+    return function(tensor) if is_likeness else shown_for(function(tensor))
 
 
 def _is_cuda(function: Handler, tensor: Tensor) -> Any:
@@ -107,7 +120,7 @@ def _set_item(function: Handler, tensor: Tensor, index: Any, value: Any) -> None
 
 
 def _repr(function: Handler, tensor: Tensor, *, tensor_contents: str | None = None) -> Any:
-    if not is_emulated(tensor):
+    if not is_plain(tensor):
         return function(tensor, tensor_contents=tensor_contents)
     if tensor_contents is None:
         with torch._C.DisableTorchFunction():
@@ -122,14 +135,14 @@ def _repr(function: Handler, tensor: Tensor, *, tensor_contents: str | None = No
 
 
 def _format(function: Handler, tensor: Tensor, spec: str) -> Any:
-    if is_emulated(tensor) and tensor.dim() and not spec:
+    if is_plain(tensor) and tensor.dim() and not spec:
         return _repr(function, tensor)
     return function(tensor, spec)
 
 
 def _deep_copy(function: Handler, tensor: Tensor, memo: dict[Any, Any]) -> Any:
     """A GPU copies the whole storage, once for all its views. The carrier would clone the view."""
-    if type(tensor) is not Tensor or not tensor.is_leaf or not is_emulated(tensor):
+    if type(tensor) is not Tensor or not tensor.is_leaf or not is_plain(tensor):
         return function(tensor, memo)
     storage = copy.deepcopy(tensor.untyped_storage(), memo)
     twin = tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
@@ -171,6 +184,7 @@ _HANDLERS: dict[Any, Handler] = {
     Tensor.is_cuda.__get__: _is_cuda,
     Tensor.data.__set__: _set_data,
     Tensor.to: _to,
+    Tensor.__dlpack_device__: foreign.dlpack_device,
     Tensor.cuda: lambda _, *args, **kwargs: move("cuda", *args, **kwargs),
     Tensor.type: _type,
     Tensor.pin_memory: lambda _, tensor, *args, **kwargs: _pin(tensor),
@@ -192,6 +206,8 @@ class DeviceNames(TorchFunctionMode):  # type: ignore[misc]
         try:
             if handler := _HANDLERS.get(function):
                 return handler(function, *args, **kwargs)
+            if isinstance(function, _OPERATORS):
+                function = operator_hooks[0](function, args, kwargs)
             if not kwargs:
                 return function(*args)
             if "device" in kwargs:
@@ -203,8 +219,10 @@ class DeviceNames(TorchFunctionMode):  # type: ignore[misc]
             return function(*args, **kwargs)
         except (RuntimeError, TypeError) as error:
             if error.args and isinstance(message := error.args[0], str):
-                if re.search("'(Sparse|Quantized|NestedTensor).*Lazy' backend", message):
-                    raise UnsupportedError("only dense tensors are emulated") from None
+                if re.search("'(Quantized|NestedTensor).*Lazy' backend", message):
+                    raise UnsupportedError(
+                        "quantized and nested tensors are not emulated"
+                    ) from None
                 shown = re.sub(
                     rf"\b{CARRIER_TYPE}(?=:\d)", current_emulation().device_type, message
                 )
@@ -212,16 +230,45 @@ class DeviceNames(TorchFunctionMode):  # type: ignore[misc]
             raise
 
 
-def translating() -> AbstractContextManager[object]:
-    """Switch the mode on in this thread, unless it is on."""
-    stack = _get_current_function_mode_stack()
-    return nullcontext() if any(isinstance(each, DeviceNames) for each in stack) else DeviceNames()
+def _is_on() -> bool:
+    stack = range(torch._C._len_torch_function_stack())
+    return any(type(torch._C._get_function_stack_at(at)) is DeviceNames for at in stack)
+
+
+def _set_stack(modes: list[Any]) -> None:
+    while torch._C._len_torch_function_stack():
+        _pop_mode()
+    for each in modes:
+        _push_mode(each)
+
+
+@contextmanager
+def translated() -> Iterator[None]:
+    """Switch the mode on in this thread, unless it is on. Others may outlast the block."""
+    entered = None if _is_on() else DeviceNames()
+    if entered:
+        _push_mode(entered)
+    try:
+        yield
+    finally:
+        if entered:
+            _set_stack([each for each in _get_current_function_mode_stack() if each is not entered])
+
+
+@contextmanager
+def untranslated() -> Iterator[None]:
+    modes = _get_current_function_mode_stack()
+    _set_stack([each for each in modes if type(each) is not DeviceNames])
+    try:
+        yield
+    finally:
+        _set_stack(modes)
 
 
 def with_translation(function: Handler) -> Handler:
     @functools.wraps(function)
-    def translated(*args: Any, **kwargs: Any) -> Any:
-        with torch._C._EnableTorchFunction(), translating():
+    def translating(*args: Any, **kwargs: Any) -> Any:
+        with torch._C._EnableTorchFunction(), translated():
             return function(*args, **kwargs)
 
-    return translated
+    return translating

@@ -12,7 +12,7 @@ _OVERWRITE_SELF = {
     *("exponential_", "cauchy_", "log_normal_", "geometric_"),
 }
 _SAME_FOR_EVERY_ELEMENT = {"copy_", "fill_", "zero_", "masked_fill_", "where"}
-_MAY_BE_ON_THE_HOST = {"index": "indices", "_index_put_impl_": "indices"}
+_TAKE_HOST_TENSORS = {"index", "_index_put_impl_"}
 # This operator updates its running statistics although its schema does not say so.
 _UNDECLARED_WRITES = {"native_batch_norm": ("running_mean", "running_var")}
 
@@ -23,7 +23,7 @@ class Operator:
 
     ``returned`` names, for each result, the argument that it is, or None for a new tensor.
     ``neutral_kernel`` is the dispatch key of a kernel that only makes views or calls operators.
-    ``host_argument`` may hold CPU tensors beside the device's.
+    Unless it is ``computable``, no kernel may be run on the host for its values.
     """
 
     name: str
@@ -39,7 +39,8 @@ class Operator:
     pointwise: bool = False
     needs_values: bool = False
     neutral_kernel: Any = None
-    host_argument: str | None = None
+    takes_host_tensors: bool = False
+    computable: bool = True
 
     def callable_for(self, arguments: Mapping[str, Any]) -> Callable[..., Any]:
         """A number that C++ wrapped in a tensor arrives bare, and needs the scalar overload."""
@@ -75,7 +76,7 @@ def describe(overload: Any) -> Operator:
         needs_values=torch.Tag.data_dependent_output in tags
         or torch.Tag.dynamic_output_shape in tags,
         neutral_kernel=_neutral_kernel(overload),
-        host_argument=_MAY_BE_ON_THE_HOST.get(name),
+        takes_host_tensors=name in _TAKE_HOST_TENSORS,
     )
 
 

@@ -27,7 +27,7 @@ class Runtime:
         self.settings = process.machine.settings
         self.device_type = self.settings.device_type
         self.thread = _Thread()
-        self.starter_pid: int | None = None
+        self._starter_pid: int | None = None
         self._visible: list[int] | None = None
         self._names: list[tuple[str, ...]] = []
         self._choice = ExitStack()
@@ -51,8 +51,13 @@ class Runtime:
     def start(self) -> list[int]:
         """Fix the visible cards, as a driver does when it is first called."""
         if self._visible is None:
-            self._visible, self.starter_pid = self.visible(), os.getpid()
+            self._visible, self._starter_pid = self.visible(), os.getpid()
         return self._visible
+
+    @property
+    def was_forked(self) -> bool:
+        """A driver that a parent has started is of no use to its forked child."""
+        return self._starter_pid not in (None, os.getpid())
 
     def device(self, ordinal: int) -> Device:
         visible = self.start()

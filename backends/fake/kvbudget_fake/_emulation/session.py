@@ -12,6 +12,7 @@ import torch
 
 from kvbudget import CapabilityError, DeviceOutOfMemoryError, UnsupportedError
 from kvbudget_fake._device.device import Device
+from kvbudget_fake._emulation.contents import POLICIES
 from kvbudget_fake._emulation.exhaustion import out_of_memory
 from kvbudget_fake._emulation.generators import DeviceGenerator
 from kvbudget_fake._emulation.hardware import Properties
@@ -102,6 +103,7 @@ class Emulation:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime, self.device_type = runtime, runtime.device_type
         self.assumes_values = runtime.settings.values == "assumed"
+        self.policy = POLICIES[runtime.settings.values]
         self.thread = _Thread()
         self.sessions: dict[int, Session] = {}
         self.out_of_memory_observers: list[Callable[..., object]] = []
@@ -115,9 +117,6 @@ class Emulation:
             extensions[cls] = cls(runtime)
         emulation: Self = extensions[cls]
         return emulation
-
-    def is_in_bad_fork(self) -> bool:
-        return self.runtime.starter_pid not in (None, os.getpid())
 
     def initialize(self) -> None:
         """What torch calls once, before the first use of any card."""
@@ -153,6 +152,13 @@ class Emulation:
                 f"fake with allocator={'ascend' if kind == 'npu' else 'cuda'!r} instead"
             )
         return None
+
+    def queue(self, step: Callable[[], object]) -> None:
+        """Do a kernel's work on values now or, during a graph's capture, at each replay."""
+        if (capture := self.thread.capture) is None:
+            step()
+        else:
+            capture.steps.append(step)
 
     def refuse_while_capturing(self, action: str) -> None:
         if self.thread.capture is not None:

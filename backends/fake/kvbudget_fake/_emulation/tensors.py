@@ -1,5 +1,6 @@
 """Emulated tensors, whose storages take memory from the fake and none from the host."""
 
+import functools
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from kvbudget_fake._emulation.reading import warn_of_nan
 from kvbudget_fake._emulation.session import Session
 
 _set_storage = torch.ops.aten.set_.source_Storage_storage_offset
+make_wrapper: Any = torch.Tensor._make_wrapper_subclass
 _CPU_KERNEL = torch._C.DispatchKey.CPU
 
 
@@ -22,8 +24,10 @@ class Block:
 
     def __init__(self, session: Session, nbytes: int) -> None:
         self.session, self.handle = session, None
-        self.handle = session.allocate(nbytes)
-        self.contents = Contents(nbytes)
+        self.handle = handle = session.allocate(nbytes)
+        self.contents = Contents(nbytes, session.emulation.policy)
+        if handle is not None:
+            handle.contents = self.contents
 
     def __del__(self) -> None:
         self.session.release(self.handle)
@@ -38,6 +42,24 @@ class Block:
         self.session.release(self.handle)
         self.handle = handle
         self.contents.resize(nbytes)
+        if handle is not None:
+            handle.contents = self.contents
+
+
+class BorrowedBlock(Block):
+    """Memory that something else owns."""
+
+    __slots__ = ("_address",)
+
+    def __init__(self, session: Session, contents: Contents, address: int) -> None:
+        self.session, self.handle, self.contents, self._address = session, None, contents, address
+
+    @property
+    def address(self) -> int:
+        return self._address
+
+    def resize(self, nbytes: int) -> None:
+        raise RuntimeError("Trying to resize storage that is not resizable")
 
 
 class DeviceStorage(torch.UntypedStorage):  # type: ignore[misc]
@@ -83,7 +105,7 @@ class DeviceStorage(torch.UntypedStorage):  # type: ignore[misc]
 
     def cpu(self) -> Any:
         """A storage has no type, but a byte of ones makes NaN in every floating one."""
-        if self.block.contents.data is None and self.block.contents.fill is None:
+        if self.block.contents.is_unknown:
             warn_of_nan("saving a tensor", "NaN, or integers with every bit set")
             return torch.UntypedStorage(self.nbytes()).fill_(0xFF)
         return super().cpu()
@@ -104,13 +126,15 @@ class _Template(torch.Tensor):  # type: ignore[misc]
 
 
 def new_tensor(session: Session, layout: Layout) -> torch.Tensor:
-    storage = DeviceStorage.over(Block(session, layout.span_bytes()))
-    template = torch.Tensor._make_wrapper_subclass(
-        _Template, (0,), dtype=layout.dtype, device=session.carrier
-    )
+    return tensor_over(Block(session, layout.span_bytes()), layout)
+
+
+def tensor_over(block: Block, layout: Layout, offset: int = 0) -> torch.Tensor:
+    session, storage = block.session, DeviceStorage.over(block)
+    template = make_wrapper(_Template, (0,), dtype=layout.dtype, device=session.carrier)
     with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
         tensor = template.detach()
-        _set_storage._op_dk(_CPU_KERNEL, tensor, storage, 0, layout.shape, layout.stride)
+        _set_storage._op_dk(_CPU_KERNEL, tensor, storage, offset, layout.shape, layout.stride)
     return tensor
 
 
@@ -134,6 +158,21 @@ def place(tensor: torch.Tensor, storage: Any, offset: int, layout: Layout) -> to
 def is_emulated(tensor: torch.Tensor) -> bool:
     with torch._C.DisableTorchFunction():
         return bool(tensor.device.type == CARRIER_TYPE)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Say whether a tensor is emulated, and not a tracer's likeness of one."""
+    with torch._C.DisableTorchFunction():
+        has_storage = torch._C._has_storage(tensor) and not torch._is_functional_tensor(tensor)
+        return has_storage and isinstance(tensor.untyped_storage(), DeviceStorage)
+
+
+def forget(tensor: torch.Tensor) -> None:
+    """Make the values of a tensor's storage unknown, now or at each replay of a graph."""
+    if is_plain(tensor) and tensor.numel():
+        with torch._C.DisableTorchFunction():
+            block = tensor.untyped_storage().block
+        block.session.emulation.queue(functools.partial(block.contents.become, None))
 
 
 def operand(tensor: torch.Tensor) -> Operand:

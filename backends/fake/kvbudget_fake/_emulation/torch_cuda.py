@@ -41,6 +41,10 @@ def _succeed(*_: object) -> int:
     return 0
 
 
+def _own_copy(function: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: function(*args, **kwargs)
+
+
 def _refusal(subject: str) -> Callable[..., NoReturn]:
     def refuse(*_: object, **__: object) -> NoReturn:
         raise UnsupportedError(f"{subject} is not emulated; run this step on a real device")
@@ -193,7 +197,7 @@ def patches(emulation: Emulation) -> dict[str, object]:
         "_initialized": emulation.is_initialized or emulation.runtime.process.has_context,
         "_queued_calls": [],
         "_lazy_seed_tracker": type(torch.cuda._lazy_seed_tracker)(),
-        "_is_in_bad_fork": emulation.is_in_bad_fork,
+        "_is_in_bad_fork": lambda: emulation.runtime.was_forked,
         "_cached_device_count": None,
         "_device_count_nvml": lambda: calls.count(starting=False),
         "_cudart": SimpleNamespace(
@@ -202,8 +206,8 @@ def patches(emulation: Emulation) -> dict[str, object]:
             **dict.fromkeys(["cudaProfilerStart", "cudaProfilerStop"], _succeed),
             **dict.fromkeys(["cudaHostRegister", "cudaHostUnregister"], _succeed),
         ),
-        "_exchange_device": calls.select,
-        "_maybe_exchange_device": calls.select,
+        "_exchange_device": _own_copy(calls.select),
+        "_maybe_exchange_device": _own_copy(calls.select),
         "_get_device_properties": lambda ordinal: emulation.session(ordinal).card,
         "device_memory_used": calls.used_bytes,
         "default_generators": generators,
@@ -225,7 +229,8 @@ def patches(emulation: Emulation) -> dict[str, object]:
         **legacy_types.TYPES,
     }
     return {
-        **{f"torch._C.{name}": value for name, value in native.items()},
+        # Dynamo knows functions by their identity, so no two names may share one.
+        **{f"torch._C.{name}": _own_copy(value) for name, value in native.items()},
         **{f"torch.cuda.{name}": value for name, value in cuda.items()},
         **{f"torch.{n}": _refusal(what) for what, names in _NOT_EMULATED.items() for n in names},
         "torch.accelerator.Graph": graphs.AcceleratorGraph,

@@ -1,7 +1,7 @@
-"""``torch.npu`` and ``torch_npu``, which mirror ``torch.cuda`` name for name."""
+"""``torch.npu``, which mirrors ``torch.cuda`` name for name."""
 
 import functools
-import sys
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
@@ -10,11 +10,15 @@ from typing import Any
 
 import torch
 
-from kvbudget import UnsupportedError
-from kvbudget_fake._emulation import mode
+from kvbudget_fake._emulation import graphs, mode
+from kvbudget_fake._emulation.allocator import Allocator
+from kvbudget_fake._emulation.hardware import ASCEND_PROPERTIES
 from kvbudget_fake._emulation.naming import NpuDevice, names_npu
 from kvbudget_fake._emulation.session import current_emulation
+from kvbudget_fake._emulation.streams import Event, Stream
 
+CANN_VERSION = "9.1.0"
+_CAPTURE_STREAM = 1 << 10
 _MIRRORED = """
     caching_allocator_alloc caching_allocator_delete current_device current_stream default_stream
     device empty_cache get_allocator_backend get_rng_state
@@ -28,6 +32,8 @@ _MIRRORED = """
     device_of StreamContext memory_cached max_memory_cached reset_max_memory_cached
     host_memory_stats utilization
 """
+_HISTORY = "_record_memory_history", "_snapshot", "_dump_snapshot"
+_TASK_GROUPS = "graph_task_group_begin", "graph_task_update_begin", "graph_task_update_end"
 
 
 def _by_index(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -42,34 +48,46 @@ def _by_index(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _module(name: str, **members: Any) -> ModuleType:
     made = ModuleType(name)
-    vars(made).update(members, __spec__=ModuleSpec(name, None))
+    vars(made).update(members, __spec__=ModuleSpec(name, None, is_package=True), __path__=[])
     return made
 
 
-def _fused_operator(name: str) -> Callable[..., Any]:
-    """Libraries import these names whenever an NPU is present, so only a call is refused."""
-    if not name.startswith(("npu_", "_npu_")):
-        raise AttributeError(f"the emulated torch_npu has no attribute {name!r}")
-
-    def refuse(*_: object, **__: object) -> None:
-        raise UnsupportedError(f"torch_npu.{name} is not emulated; use torch's own operators")
-
-    return refuse
+def nothing(*_: object, **__: object) -> None:
+    pass
 
 
+class _ExternalEvent(Event):
+    reset = nothing
+
+
+@contextmanager
 def _graph(
-    npu_graph: Any,
-    pool: Any = None,
-    stream: Any = None,
-    auto_dispatch_capture: bool = False,
-    capture_error_mode: str = "global",
-) -> Any:
-    return torch.cuda.graph(npu_graph, pool, stream, capture_error_mode)
+    npu_graph: Any, pool: Any = None, stream: Any = None, *_: Any, **__: Any
+) -> Iterator[None]:
+    """Not through ``torch.cuda.graph``, which engines point back here."""
+    emulation = current_emulation()
+    session = emulation.session()
+    Allocator(emulation).empty_cache()
+    with stream or Stream(session.ordinal, stream_id=_CAPTURE_STREAM):
+        npu_graph.capture_begin(pool=pool)
+        try:
+            yield
+        finally:
+            npu_graph.capture_end()
+
+
+def _soc_version() -> int:
+    settings = current_emulation().runtime.settings
+    return int({**ASCEND_PROPERTIES, **settings.hardware.properties}["soc_version"])
 
 
 def _properties(device: Any = None) -> Any:
     emulation = current_emulation()
     return (emulation.session_for(device) or emulation.session()).card
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(each) for each in re.findall(r"\d+", version)[:2]]
 
 
 def _count() -> int:
@@ -82,13 +100,38 @@ def _namespace() -> ModuleType:
     return _module(
         "torch.npu",
         **mirrored,
-        memory=_module("torch.npu.memory", **mirrored),
+        memory=_module(
+            "torch.npu.memory",
+            **mirrored,
+            **{name: getattr(torch.cuda.memory, name) for name in _HISTORY},
+            _set_allocator_settings=current_emulation().runtime.process.change_settings,
+            MemPool=graphs.MemPool,
+            NPUPluggableAllocator=torch.cuda.CUDAPluggableAllocator,
+        ),
+        utils=_module(
+            "torch.npu.utils",
+            get_cann_version=lambda *_, **__: CANN_VERSION,
+            _is_gte_cann_version=lambda version, *_, **__: (
+                _numbers(CANN_VERSION) >= _numbers(version)
+            ),
+        ),
+        _backends=_module("torch.npu._backends", get_soc_version=_soc_version),
+        get_soc_version=_soc_version,
+        ExternalEvent=_ExternalEvent,
+        **dict.fromkeys(_TASK_GROUPS, nothing),
+        graph_task_group_end=lambda stream: object(),
+        _is_in_bad_fork=torch.cuda._is_in_bad_fork,
+        _lazy_init=torch.cuda._lazy_init,
+        default_generators=torch.cuda.default_generators,
+        _exchange_device=torch.cuda._exchange_device,
+        _maybe_exchange_device=torch.cuda._maybe_exchange_device,
+        get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16, torch.float32],
         graph=_graph,
         # These choose among CANN's kernels, whose own memory is not emulated.
-        **dict.fromkeys(["set_compile_mode", "set_option"], lambda *args, **kwargs: None),
+        **dict.fromkeys(["set_compile_mode", "set_option"], nothing),
         config=SimpleNamespace(),
         is_available=lambda: _count() > 0,
-        is_bf16_supported=lambda: True,
+        is_bf16_supported=lambda: _properties().has("bfloat16"),
         device_count=_count,
         get_device_properties=_properties,
         get_device_name=lambda device_name=None: _properties(device_name).name,
@@ -110,31 +153,13 @@ def patches() -> dict[str, object]:
     def move_module(module: Any, device: Any = None) -> Any:
         return module._apply(lambda tensor: tensor.npu(device))
 
+    key_for = torch._C._dispatch_key_for_device
     return {
         "torch.npu": _namespace(),
+        "torch.version.cann": CANN_VERSION,
+        "torch._C._dispatch_key_for_device": lambda t: "PrivateUse1" if t == "npu" else key_for(t),
         "torch._utils._get_current_device_index": lambda: current_emulation().session().ordinal,
         "torch.Tensor.npu": lambda *args, **kwargs: mode.move("npu", *args, **kwargs),
         "torch.Tensor.is_npu": property(lambda tensor: tensor.device.type == "npu"),
         "torch.nn.Module.npu": move_module,
     }
-
-
-@contextmanager
-def importable() -> Iterator[None]:
-    """Let ``import torch_npu`` succeed."""
-    modules = {
-        "torch_npu": _module(
-            "torch_npu", npu=torch.npu, __version__=torch.__version__, __getattr__=_fused_operator
-        )
-    }
-    for package in "torch.npu", "torch_npu.npu":
-        modules[package] = torch.npu
-        modules |= {f"{package}.{name}": getattr(torch.npu, name) for name in ("amp", "memory")}
-    originals = {name: sys.modules[name] for name in modules if name in sys.modules}
-    sys.modules.update(modules)
-    try:
-        yield
-    finally:
-        for name in modules:
-            sys.modules.pop(name, None)
-        sys.modules.update(originals)

@@ -1,0 +1,1 @@
+"""Triton's kernels, which are neither compiled nor run."""
