@@ -14,8 +14,10 @@ from kvbudget.cli._output import warn
 
 _COMMANDS = {
     "plan": "work out a model's KV cache on a card, without the card",
+    "dry-run": "start the engine itself on fake cards, and report its KV cache",
     "profile": "measure a model's KV budget on a device",
     "fit": "find the least device memory that a command needs",
+    "run": "run a Python command on fake cards",
     "devices": "list the backends, with their devices or the reason they cannot run",
     "check": "test a device against the backend contract",
 }
@@ -43,7 +45,7 @@ def _run(arguments: Sequence[str]) -> int:
 
     # Only the chosen subcommand is imported, which keeps start-up short.
     name, *rest = arguments
-    command = importlib.import_module(f"kvbudget.cli._{name}")
+    command = importlib.import_module(f"kvbudget.cli._{name.replace('-', '_')}")
 
     def new_parser() -> argparse.ArgumentParser:
         parser = _Parser(prog=f"kvbudget {name}", description=_COMMANDS[name], allow_abbrev=False)

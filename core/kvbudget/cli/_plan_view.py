@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from kvbudget import GiB
 from kvbudget.cli._output import printable
-from kvbudget.planning import Figure, Plan, Verdict
+from kvbudget.planning import Figure, Memory, Plan, Verdict
 
 # Importing rich would take a quarter of the command's time, so these are ANSI codes.
 _BOLD, _DIM, _RED, _GREEN, _YELLOW = "1", "2", "31", "32", "33"
@@ -30,14 +30,20 @@ def plan_lines(model: str, plan: Verdict, engine_title: str) -> Iterator[str]:
     verdict, colour = _verdict(plan)
     yield f"{printable(f'{model} on {device}, {plan.engine}')}: {_styled(verdict, colour)}"
     yield ""
-    if isinstance(plan, Plan):
-        yield from _memory_lines(plan)
+    if plan.memory:
+        yield from _memory_lines(plan, plan.memory)
         yield ""
+    if isinstance(plan, Plan):
         yield from _cache_lines(plan, engine_title) if plan.fits else _advice_lines(plan)
         yield ""
+    elif plan.phase:
+        yield f"{engine_title} stopped in its {plan.phase} phase:"
+        yield from _advice_lines(plan) if plan.advice else [printable(str(plan.problem))]
+        yield from [""] * bool(plan.notes or plan.backends or plan.assumptions)
     elif plan.problem:
         yield printable(plan.problem)
-    for note in plan.notes:
+    backends = [f"Backends: {'; '.join(plan.backends)}."] * bool(plan.backends)
+    for note in (*plan.notes, *backends, *(each.text for each in plan.assumptions)):
         yield _styled(printable(note), _DIM)
 
 
@@ -79,7 +85,8 @@ def _styled(text: str, style: str) -> str:
 
 def _verdict(plan: Verdict) -> tuple[str, str]:
     if not plan.fits:
-        return "does not fit", _RED
+        # An engine may refuse for other reasons than memory.
+        return "does not start" if plan.phase and not plan.memory else "does not fit", _RED
     return ("barely fits", _YELLOW) if plan.marginal else ("fits", _GREEN)
 
 
@@ -91,8 +98,8 @@ def _range(figure: Figure) -> str:
     return "" if figure.low == figure.high else f"{_gib(figure.low)} to {_gib(figure.high)}"
 
 
-def _memory_lines(plan: Plan) -> Iterator[str]:
-    figures: list[Figure] = [getattr(plan.memory, name) for name in _PARTS]
+def _memory_lines(plan: Verdict, memory: Memory) -> Iterator[str]:
+    figures: list[Figure] = [getattr(memory, name) for name in _PARTS]
     width = max(2 * len(_PARTS), min(_BAR_WIDTH, shutil.get_terminal_size().columns - 2))
     cells = _cells([max(0, figure.bytes) for figure in figures], width)
     bar = zip(_PARTS.values(), cells, strict=True)
@@ -103,8 +110,8 @@ def _memory_lines(plan: Plan) -> Iterator[str]:
         yield f"{_styled(mark, style)} {_styled(row, _RED) if figure.bytes < 0 else row}"
     whole = "tightest card" if len(plan.stages) > 1 else "whole card"
     share = plan.settings["gpu_memory_utilization"]
-    claim = f"the engine may take {_gib(plan.memory.requested.bytes)} (utilization {share:g})"
-    yield f"  {_row(whole, plan.memory.total, claim)}"
+    claim = f"the engine may take {_gib(memory.requested.bytes)} (utilization {share:g})"
+    yield f"  {_row(whole, memory.total, claim)}"
 
 
 def _row(label: str, figure: Figure, remark: str) -> str:
@@ -135,7 +142,7 @@ def _cache_lines(plan: Plan, engine_title: str) -> Iterator[str]:
             yield f"{_styled(f'{label:<13} ', _BOLD)}{text}"
 
 
-def _advice_lines(plan: Plan) -> Iterator[str]:
+def _advice_lines(plan: Verdict) -> Iterator[str]:
     yield from printable(str(plan.problem)).replace(". ", ".\n").splitlines()
     if not plan.advice:
         yield "No change of settings was found that fits; try a larger card or smaller weights."

@@ -51,12 +51,14 @@ def add_server_arguments(parser: argparse.ArgumentParser) -> None:
 class ServeLine:
     """With ``--from``, the command line's own model and flags change the file's."""
 
-    def __init__(self, new_parser: NewParser, words: Sequence[str]) -> None:
+    def __init__(
+        self, new_parser: NewParser, words: Sequence[str], kind: type[Server] = Server
+    ) -> None:
         typed = read_command(words)
         self.args = args = own_flags(new_parser, typed.words)
         self.launches = [typed] if args.source is None else read_launches(args.source)
         self._changes = None if args.source is None else typed
-        self._new_parser = new_parser
+        self._new_parser, self._kind = new_parser, kind
 
     def servers(self, *, every_card: bool = False) -> Iterator[Server]:
         """``every_card`` takes all that the engine serves where no device is named."""
@@ -68,7 +70,7 @@ class ServeLine:
                 devices = _cards_served(list(filter(None, engines)) or launch.engines)
             for device in devices or [None]:
                 for engine in engines:
-                    yield Server(
+                    yield self._kind(
                         launch, device, engine, changes=self._changes, new_parser=self._new_parser
                     )
 
@@ -111,14 +113,18 @@ def _as_json(server: Server, verdict: Verdict, *, named: bool) -> dict[str, obje
 
 
 def _text(group: list[tuple[Server, Verdict]], *, named: bool) -> str:
-    (server, verdict), plans = group[0], [each for _, each in group if isinstance(each, Plan)]
+    (server, _), plans = group[0], [each for _, each in group if isinstance(each, Plan)]
     model = "The model"
     with suppress(InputError, UnsupportedError):  # A log may name none that can be read.
         model = server.model
     subject = f"{server.launch.name}: {model}" if named else model
-    if len(plans) > 1:
-        return "\n".join(comparison_lines(subject, plans))
-    return "\n".join(plan_lines(subject, verdict, server.engine.title))
+    parts = [comparison_lines(subject, plans)] if len(plans) > 1 else []
+    parts += [
+        plan_lines(subject, verdict, server.engine.title)
+        for server, verdict in group
+        if len(plans) < 2 or not isinstance(verdict, Plan)
+    ]
+    return "\n\n".join(map("\n".join, parts))
 
 
 def _cards_served(engines: Sequence[str]) -> list[str]:

@@ -4,13 +4,24 @@
 
 from kvbudget.models._fingerprint import config_fingerprint
 from kvbudget.planning._contract import Engine, Request
+from kvbudget.planning._dry_run import dry_run
 from kvbudget.planning._engines import choose_engine, list_engines
 from kvbudget.planning._layouts import Layout, find_layouts
 from kvbudget.planning._plan import plan
-from kvbudget.planning._records import Advice, Cache, Figure, Memory, Plan, Stage, Verdict
+from kvbudget.planning._records import (
+    Advice,
+    Assumption,
+    Cache,
+    Figure,
+    Memory,
+    Plan,
+    Stage,
+    Verdict,
+)
 
 __all__ = [
     "Advice",
+    "Assumption",
     "Cache",
     "Engine",
     "Figure",
@@ -22,6 +33,7 @@ __all__ = [
     "Verdict",
     "choose_engine",
     "config_fingerprint",
+    "dry_run",
     "find_layouts",
     "list_engines",
     "plan",

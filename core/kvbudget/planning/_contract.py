@@ -47,6 +47,9 @@ class Engine(Protocol):
 
     An entry point in ``kvbudget.engines.v1`` names one, or a sequence of them with the newest
     first. Each one's ``name`` is the entry point's, or that with a hyphen and a version.
+
+    To offer a dry run, it also has ``dry_run_platforms``, and a ``dry_runner`` that names a
+    ``kvbudget.planning.emulated.Runner`` as ``"module:attribute"``.
     """
 
     @property

@@ -5,7 +5,7 @@ from typing import Literal
 
 import attrs
 
-Basis = Literal["exact", "measured", "estimated", "given"]
+Basis = Literal["exact", "measured", "emulated", "estimated", "given"]
 
 
 @attrs.frozen(kw_only=True)
@@ -80,12 +80,25 @@ class Advice:
 
 
 @attrs.frozen(kw_only=True)
+class Assumption:
+    """Something that a dry run could not know, and by how much it widens a figure of ``Memory``."""
+
+    text: str
+    figure: str = "activations"
+    below_bytes: int = 0
+    above_bytes: int = 0
+
+
+@attrs.frozen(kw_only=True)
 class Verdict:
     """Whether an engine starts. ``memory`` and ``cache`` are None where it did not get that far.
 
     When it does not, ``problem`` says why and ``shortfall_bytes`` by how much, if that is known.
     When it does, ``pin_args`` are the flags that fix the cache at its present size. ``settings``
     has the engine's defaults filled in, and ``cards`` counts those of the whole deployment.
+
+    Only a dry run has the ``phase`` in which the engine stopped, the ``backends`` that it chose,
+    and ``assumptions``.
     """
 
     fits: bool
@@ -103,6 +116,9 @@ class Verdict:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     cards: int = 1
+    phase: str | None = None
+    backends: tuple[str, ...] = ()
+    assumptions: tuple[Assumption, ...] = ()
 
 
 @attrs.frozen(kw_only=True)

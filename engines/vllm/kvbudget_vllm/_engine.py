@@ -18,6 +18,7 @@ from kvbudget_vllm._settings import Settings
 _TAG = r"(?::v(?P<release>\d+\.\d+\.\d+(?:rc\d+|\.post\d+)?))?"
 # Container images whose entry point is the server, by the engine's first platform.
 _IMAGES = {"cuda": rf"(?:^|/)vllm-openai[\w-]*{_TAG}", "ascend": rf"(?:^|/)vllm-ascend{_TAG}"}
+_DRY_RUNNERS = {"cuda": "kvbudget_vllm._dry_run:VLLM", "ascend": "kvbudget_vllm._dry_run:ASCEND"}
 
 
 class VllmEngine:
@@ -45,6 +46,14 @@ class VllmEngine:
             self._release, name=name, platforms=(platform,), extensible=False, **defaults
         )
         return VllmEngine(attrs.evolve(release, rule=rule or release.rule))
+
+    @property
+    def dry_run_platforms(self) -> list[str]:
+        return [each for each in self.platforms if each in _DRY_RUNNERS]
+
+    @property
+    def dry_runner(self) -> str | None:
+        return _DRY_RUNNERS.get(self.platforms[0])
 
     @property
     def images(self) -> str | None:

@@ -1,0 +1,2 @@
+def install(simulation):
+    pass

@@ -1,0 +1,156 @@
+"""Libraries that compile kernels at run time. Their Python allocates, so a launch does nothing."""
+
+import collections
+import functools
+import re
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType, SimpleNamespace
+from typing import Any, Self
+
+import torch
+
+from kvbudget.planning.emulated import Remark, Simulation
+from kvbudget_fake._device.notices import unsupported
+
+_SIZE = re.compile(r"(size|bytes)\w*$")
+_ALLOCATES_FOR_ITSELF = re.compile(r"moe\w*\.(\w+\.)*(run_moe|trtllm_\w*moe)")
+
+
+class Kernel(int):
+    """A compiled module, a kernel, or what one returns. It has every attribute, and counts as 0."""
+
+    _name: str
+    _called: Callable[[str], object]
+
+    def __new__(cls, name: str, called: Callable[[str], object] = lambda name: None) -> Self:
+        made = super().__new__(cls)
+        made._name, made._called = name, called
+        return made
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> "Kernel":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return Kernel(f"{self._name}.{name}", self._called)
+
+    def __getitem__(self, grid: object) -> Self:
+        return self
+
+    def __iter__(self) -> Any:
+        raise unsupported(f"nothing says what the compiled kernel {self._name} returns")
+
+    def __call__(self, *_: object, **__: object) -> Self:
+        self._called(self._name)
+        return self
+
+
+def _nothing(*_: object, **__: object) -> None:
+    pass
+
+
+def _flashinfer(simulation: Simulation) -> None:
+    def called(name: str) -> None:
+        if _SIZE.search(name):
+            simulation.remark(Remark("size", name))
+        elif _ALLOCATES_FOR_ITSELF.search(name):
+            simulation.remark(Remark("scratch", name))
+
+    def generator(name: str) -> Callable[..., Any]:
+        module = Kernel(f"flashinfer.{name.removeprefix('gen_')}", called)
+        spec = SimpleNamespace(name=name, build_and_load=lambda *_, **__: module, build=_nothing)
+        spec.get_library_paths, spec.get_library_path = list, str
+        return lambda *_, **__: spec
+
+    def skip_builds(core: Any) -> None:
+        for spec in core.JitSpec, *core.JitSpec.__subclasses__():
+            spec.build_and_load = lambda own, *_, **__: Kernel(f"flashinfer.{own.name}", called)
+            spec.build = _nothing
+
+    def skip_sources(_package: object) -> None:
+        """Its ``gen_*_module`` functions write sources and download headers before any build."""
+        for module in [each for name, each in sys.modules.items() if name.startswith("flashinfer")]:
+            for name in [each for each in vars(module) if re.fullmatch(r"gen_\w*module\w*", each)]:
+                setattr(module, name, generator(name))
+
+    # A server has FlashInfer's compiled kernels or a compiler, and engines ask for one of them.
+    cubins = sys.modules["flashinfer_cubin"] = ModuleType("flashinfer_cubin")
+    vars(cubins).update(__spec__=ModuleSpec(cubins.__name__, None), __version__="0")
+    vars(cubins).update(get_cubin_dir=lambda: ".")
+    simulation.on_import("flashinfer.jit.core", skip_builds)
+    simulation.on_import("flashinfer", skip_sources)
+
+
+class _CuteCompiler:
+    def __getitem__(self, options: object) -> Self:
+        return self
+
+    def __call__(self, kernel: object, *_: object, **__: object) -> Kernel:
+        return Kernel(getattr(kernel, "__name__", type(kernel).__name__))
+
+
+class _CuteTensor:
+    def __init__(self, tensor: torch.Tensor, *_: object, **__: object) -> None:
+        self.shape = tuple(tensor.shape)
+
+    def __getattr__(self, name: str) -> Callable[..., Self]:
+        return lambda *_, **__: self
+
+
+def _cute(cute: Any) -> None:
+    cute.compile, cute.runtime.from_dlpack = _CuteCompiler(), _CuteTensor
+
+
+def _tilelang(tilelang: Any) -> None:
+    def jit(function: Any = None, **_: object) -> Any:
+        return Kernel(function.__name__) if function else jit
+
+    tilelang.jit = jit
+
+
+def _humming_device(device: Any) -> None:
+    @functools.cache
+    def describe(index: int) -> SimpleNamespace:
+        card = torch.cuda.get_device_properties(0)
+        return SimpleNamespace(
+            index=0,
+            name=card.name,
+            is_ppu=False,
+            sm_count=card.multi_processor_count,
+            sm_major=card.major,
+            sm_minor=card.minor,
+            sm_version=card.major * 10 + card.minor,
+            max_threads_per_block=card.max_threads_per_block,
+            max_threads_per_sm=card.max_threads_per_multi_processor,
+            max_registers_per_sm=card.regs_per_multiprocessor,
+            max_smem_size=card.shared_memory_per_block_optin,
+            default_smem_size=card.shared_memory_per_block,
+            l1_cache_size=card.shared_memory_per_multiprocessor,
+            l2_cache_size=card.L2_cache_size,
+            l2_cache_size_mb=card.L2_cache_size >> 20,
+            # These two only choose between tilings.
+            memory_bandwidth_gbps=3000.0,
+            tensorcore_tops=collections.defaultdict(lambda: 1000.0, float16=1000.0),
+        )
+
+    device._extension = SimpleNamespace(_DeviceInfo=describe)
+
+
+def _humming_kernels(operators: Any) -> None:
+    sys.modules["humming.ops.utils"].init_humming_launcher()
+    # Only through torch's operator are its results allocated in Python.
+    vars(sys.modules["humming.ops.gemm"])["_should_use_torch_op"] = lambda _: True
+    for kernel in sys.modules["humming.jit.runtime"].KernelRuntime.__subclasses__():
+        kernel.__post_init__ = kernel.__call__ = _nothing
+        kernel.prepare_kernels = lambda *_, **__: torch.zeros(4, dtype=torch.int64, device="cpu")
+
+
+def install(simulation: Simulation) -> None:
+    _flashinfer(simulation)
+    simulation.on_import("cutlass.cute", _cute)
+    simulation.on_import("tilelang", _tilelang)
+    simulation.on_import("humming.utils.device", _humming_device)
+    simulation.on_import("humming.ops", _humming_kernels)

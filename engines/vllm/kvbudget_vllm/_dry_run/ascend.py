@@ -1,0 +1,2 @@
+def prepare(host):
+    pass

@@ -1,0 +1,38 @@
+"""Which of vLLM's errors are its verdict."""
+
+import re
+
+from kvbudget.planning.emulated import Failure, Host, explain_failure
+
+_OUT_OF_ROOM = re.compile(
+    r"No available memory|KV cache is needed|larger than the (available|maximum number of tokens)"
+    r"|Free memory on device|out of memory|exceeds available Mamba cache",
+    re.IGNORECASE,
+)
+_ENGINE_PACKAGES = "vllm", "vllm_ascend"
+
+
+class StageError(Exception):
+    """Carries a later stage's failure to the first."""
+
+
+def explain(host: Host, error: BaseException) -> Failure:
+    if isinstance(error, StageError):
+        failure: Failure = error.args[0]
+        return failure
+    remarks, computing = host.simulation.remarks, host.phase in ("profile", "warm-up")
+    failure = explain_failure(error, remarks, packages=_ENGINE_PACKAGES, computing=computing)
+    if failure.kind == "refusal" and _OUT_OF_ROOM.search(failure.message):
+        return failure._replace(kind="memory")
+    if re.search("trust.remote.code", failure.message):
+        return Failure(
+            "input",
+            "this model needs the Python code in its repository, which a pasted "
+            "--trust-remote-code does not allow; if you trust it, add --run-model-code",
+        )
+    unloaded = [each.subject for each in remarks if each.kind == "library"]
+    if unloaded and failure.kind in ("refusal", "shortfall"):
+        return Failure(
+            "shortfall", f"{failure.message} (these did not load: {'; '.join(unloaded)})"
+        )
+    return failure

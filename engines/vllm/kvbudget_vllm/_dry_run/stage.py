@@ -1,0 +1,192 @@
+"""The one worker that stands for a pipeline stage, and the readings of its card."""
+
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from vllm import envs
+from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+from kvbudget.planning import Assumption
+from kvbudget.planning.emulated import Host, Job, Meter
+from kvbudget.planning.toolkit import (
+    around,
+    estimate_graphs,
+    estimate_non_torch,
+)
+from kvbudget_vllm._dry_run.compiling import Compiler, GraphSizes, keep_largest_graphs
+from kvbudget_vllm._dry_run.weights import use_dummy_weights
+
+_PHASES = {
+    "determine_available_memory": "profile",
+    "initialize_from_config": "cache",
+    "compile_or_warm_up_model": "warm-up",
+}
+_FLASHINFER_ALL_REDUCE = "VLLM_ALLREDUCE_USE_FLASHINFER"
+
+
+def estimate_communicator(card: Any, *, first: bool) -> Any:
+    nbytes = min(card.overheads.communicator_bytes, card.total_bytes // 80) // (1 if first else 2)
+    return around(nbytes, nbytes / 2, nbytes / 2)
+
+
+def estimate_multicast(card: Any) -> Any:
+    nbytes = 1536 << 20 if (card.compute_capability or (0,))[0] in (9, 10) else 0
+    return around(nbytes, nbytes, nbytes / 4)
+
+
+class Report(NamedTuple):
+    """``available_bytes`` is what the profile run left for the cache.
+
+    ``tensor_bytes`` is what the allocator holds of the cache, if it holds it.
+    """
+
+    meter: Meter
+    layers: int
+    parameter_bytes: int
+    requested_bytes: int | None
+    available_bytes: int | None
+    tensor_bytes: int | None
+    charges_graphs: bool
+    backends: list[str]
+    assumptions: tuple[Assumption, ...]
+    history: dict[str, Any] | None
+
+
+class Stage:
+    def __init__(self, host: Host, job: Job, config: Any) -> None:
+        self._host, self._job, self._config = host, job, config
+        self._graphs = GraphSizes([], [])
+        self._worker: Any = None
+        self._available_bytes: int | None = None
+        self._communicators = 0
+        self._has_multicast = self._is_estimating = self._charges_graphs = False
+        if job.snapshot:
+            host.simulation.record_history()
+        self._meter = Meter(host)
+        host.simulation.on_communicator(self._add_communicator)
+        use_dummy_weights(host, config)
+        Compiler(host, config, self._meter, cold=job.cold).on_compile = self._compiled
+        # FlashInfer's all-reduce shares memory between processes, so only its workspace is taken.
+        self._reduces_by_flashinfer = getattr(envs, _FLASHINFER_ALL_REDUCE, False)
+        os.environ[_FLASHINFER_ALL_REDUCE] = "0"
+
+    def load(self, start_worker: Callable[[], None]) -> None:
+        """``start_worker`` opens the card and loads the model."""
+        init_device = WorkerWrapperBase.init_device
+
+        def and_mark(wrapper: Any) -> None:
+            init_device(wrapper)
+            self._worker = wrapper.worker
+            baseline = getattr(self._worker, "init_snapshot", None)
+            self._meter.baseline(getattr(baseline, "free_memory", None))
+            self._host.begin("weights")
+
+        WorkerWrapperBase.init_device = and_mark
+        self._host.begin("device")
+        start_worker()
+        self._graphs = keep_largest_graphs(self._config)  # Loading a drafter checks them again.
+        self._meter.loaded(getattr(self._runner, "model_memory_usage", None))
+        self._meter.take(estimate_non_torch(self._host.card, 1))
+        self._wrap("profile_cudagraph_memory", self._estimate_graphs)
+        self._wrap("capture_model", self._capture_graphs)
+
+    def call(self, method: object, run: Callable[[], Any]) -> Any:
+        """Run one of the worker's methods."""
+        phase = _PHASES.get(method) if isinstance(method, str) else None
+        if phase:
+            self._host.begin(phase)
+        if phase == "cache":
+            self._meter.profiled()  # A model that has no cache has no profile run.
+        if phase == "warm-up" and self._reduces_by_flashinfer:
+            self._add_multicast()
+        result = run()
+        if phase == "profile":
+            self._meter.profiled()
+            self._available_bytes = int(result)
+            self._host.begin("cache")
+        return result
+
+    def report(self, *, started: bool) -> Report:
+        if (cache := getattr(self._runner, "extensible_kv_cache", None)) is not None:
+            growth = getattr(cache, "torch_reserve_growth_bytes", 0)
+            self._meter.raise_transient(max(cache.reserved_headroom_bytes, growth))
+        self._meter.finished(started=started)
+        models = [getattr(self._runner, "model", None)] if started else []
+        parameters = [
+            p for each in models if hasattr(each, "parameters") for p in each.parameters()
+        ]
+        layers = self._config.compilation_config.static_forward_context.values()
+        backends = [
+            each.get_attn_backend()
+            for each in layers
+            if started and hasattr(each, "get_attn_backend")
+        ]
+        return Report(
+            meter=self._meter,
+            layers=self._layers(),
+            parameter_bytes=sum(each.nbytes for each in parameters),
+            requested_bytes=getattr(self._worker, "requested_memory", None),
+            available_bytes=self._available_bytes,
+            tensor_bytes=_storage_bytes(getattr(self._runner, "kv_caches", ()))
+            if cache is None
+            else None,
+            charges_graphs=self._charges_graphs or cache is not None,
+            backends=[each.__name__ for each in backends],
+            assumptions=self._host.assumptions(),
+            history=self._host.simulation.history() if self._job.snapshot else None,
+        )
+
+    @property
+    def _runner(self) -> Any:
+        return getattr(self._worker, "model_runner", None)
+
+    def _layers(self) -> int:
+        return int(self._config.model_config.get_num_layers(self._config.parallel_config))
+
+    def _wrap(self, name: str, wrapper: Callable[[Callable[[], Any]], Any]) -> None:
+        if method := getattr(self._runner, name, None):
+            setattr(self._runner, name, lambda *a, **k: wrapper(lambda: method(*a, **k)))
+
+    def _add_communicator(self) -> None:
+        self._meter.take(estimate_communicator(self._host.card, first=not self._communicators))
+        self._communicators += 1
+
+    def _compiled(self) -> None:
+        if getattr(self._config.compilation_config.pass_config, "fuse_allreduce_rms", False):
+            self._add_multicast()
+
+    def _add_multicast(self) -> None:
+        if not self._has_multicast and self._config.parallel_config.tensor_parallel_size > 1:
+            self._has_multicast = True
+            self._meter.take(estimate_multicast(self._host.card))
+
+    def _graphs_estimate(self) -> Any:
+        count = self._graphs.count(self._config)
+        return estimate_graphs(self._host.card, graphs=count, layers=self._layers(), sequences=0)
+
+    def _estimate_graphs(self, estimate: Callable[[], int]) -> int:
+        """vLLM captures some graphs and extrapolates. A release that captures none charges none."""
+        self._meter.profiled()
+        device = self._host.simulation.device
+        released, self._is_estimating = device.allocator_stats().released_bytes, True
+        nbytes = estimate()
+        self._is_estimating = False
+        if device.allocator_stats().released_bytes == released:
+            return nbytes
+        self._charges_graphs = True
+        return int(nbytes + self._graphs_estimate().bytes)
+
+    def _capture_graphs(self, capture: Callable[[], int | None]) -> int | None:
+        nbytes = capture()
+        if self._is_estimating:
+            return nbytes
+        self._meter.take(estimate := self._graphs_estimate())
+        return nbytes if nbytes is None else int(nbytes + estimate.bytes)
+
+
+def _storage_bytes(caches: Any) -> int | None:
+    leaves = torch.utils._pytree.tree_leaves(caches)
+    storages = [each.untyped_storage() for each in leaves if isinstance(each, torch.Tensor)]
+    return sum({each.data_ptr(): each.nbytes() for each in storages}.values()) or None

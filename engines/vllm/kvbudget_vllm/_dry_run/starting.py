@@ -1,0 +1,54 @@
+"""Running vLLM's ``EngineCore`` to the end of its start-up."""
+
+import logging
+import traceback
+from typing import Any
+
+from vllm.v1.engine.core import EngineCore
+
+from kvbudget import InputError, UnsupportedError
+from kvbudget.planning import Verdict
+from kvbudget.planning.emulated import Host, Job
+from kvbudget_vllm._dry_run import configuring
+from kvbudget_vllm._dry_run.failures import explain
+from kvbudget_vllm._dry_run.pipeline import Pipeline
+from kvbudget_vllm._dry_run.results import Outcome, verdict
+
+
+def start(host: Host, job: Job) -> Verdict:
+    outcome = Outcome(host=host, job=job, messages=_listen())
+    pipeline = None
+    try:
+        host.begin("config")
+        flags = configuring.read_flags(job)
+        outcome.config, outcome.cards = configuring.make_config(host, job, flags, outcome.warnings)
+        pipeline = Pipeline(host, job, outcome.config)
+        core = EngineCore(outcome.config, pipeline.executor_class(), False)
+        outcome.pool = core.scheduler.kv_cache_config
+    except Exception as error:
+        traceback.print_exc()
+        outcome.failure = failure = explain(host, error)
+        if failure.kind in ("input", "shortfall"):
+            raise (InputError if failure.kind == "input" else UnsupportedError)(
+                failure.message
+            ) from None
+    if pipeline:
+        outcome.reports = pipeline.reports(started=outcome.failure is None)
+        outcome.worker_configs = pipeline.worker_configs
+    return verdict(outcome)
+
+
+def _listen() -> list[str]:
+    """Give a list that grows by each message that is logged."""
+    messages, make_record = [], logging.getLogRecordFactory()
+
+    def and_keep(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make_record(*args, **kwargs)
+        try:
+            messages.append(record.getMessage())
+        except (TypeError, ValueError):  # logging reports a bad format by itself.
+            pass
+        return record
+
+    logging.setLogRecordFactory(and_keep)
+    return messages
