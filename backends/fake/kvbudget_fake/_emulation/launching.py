@@ -20,13 +20,13 @@ from kvbudget_fake._emulation.tensors import new_tensor, operand, place
 
 def launch(operator: Operator, arguments: dict[str, Any]) -> Any:
     session = common_session(operator, arguments)
-    check_types(session, operator, arguments)
     try:
         layouts, resized = infer(operator.callable_for(arguments), arguments, operator.written)
     except (NotImplementedError, RuntimeError) as error:
         if operator.needs_values or isinstance(error, NotImplementedError):
             return _launch_by_value(session, operator, arguments)
         raise
+    check_types(session, operator, arguments, [layouts, resized])
     written = [each for name in operator.written for each in tensors_in(arguments.get(name))]
     for tensor, layout in zip(written, resized, strict=True):
         if tensor.shape != layout.shape:

@@ -13,6 +13,7 @@ _OVERWRITE_SELF = {
 }
 _SAME_FOR_EVERY_ELEMENT = {"copy_", "fill_", "zero_", "masked_fill_", "where"}
 _TAKE_HOST_TENSORS = {"index", "_index_put_impl_"}
+_SIZED_BY_NUMBERS = {"arange", "range", "linspace", "logspace", "histc"}
 # This operator updates its running statistics although its schema does not say so.
 _UNDECLARED_WRITES = {"native_batch_norm": ("running_mean", "running_var")}
 
@@ -40,6 +41,7 @@ class Operator:
     needs_values: bool = False
     neutral_kernel: Any = None
     takes_host_tensors: bool = False
+    takes_sizes: bool = False
     computable: bool = True
 
     def callable_for(self, arguments: Mapping[str, Any]) -> Callable[..., Any]:
@@ -76,6 +78,7 @@ def describe(overload: Any) -> Operator:
         needs_values=torch.Tag.data_dependent_output in tags
         or torch.Tag.dynamic_output_shape in tags,
         neutral_kernel=_neutral_kernel(overload),
+        takes_sizes="SymInt" in str(schema) or "device" in str(schema) or name in _SIZED_BY_NUMBERS,
         takes_host_tensors=name in _TAKE_HOST_TENSORS,
     )
 
