@@ -14,6 +14,7 @@ import pytest
 
 from kvbudget import GiB, MiB
 from kvbudget.fitting import fit
+from tests.fitting.processes import survivors
 
 OPENING = """
 import asyncio, gc, kvbudget, multiprocessing, os, pytest, subprocess, sys, threading
@@ -201,14 +202,4 @@ def test_nothing_outlives_a_killed_fit(tmp_path, whole_group):
         family = psutil.Process(parent.pid).children(recursive=True)
         assert len(family) >= 3 and list(scratch.iterdir())
         (os.killpg if whole_group else os.kill)(parent.pid, signal.SIGKILL)
-    deadline = time.monotonic() + 20
-    while time.monotonic() < deadline and any(map(lives, family)):
-        time.sleep(0.02)
-    assert (list(filter(lives, family)), list(scratch.iterdir())) == ([], [])
-
-
-def lives(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+    assert (survivors(family), list(scratch.iterdir())) == ([], [])

@@ -125,10 +125,12 @@ def _clear() -> None:
 
 
 def patches() -> dict[str, Any]:
+    return {"torch.set_autocast_enabled": _as_cuda(_enable), "torch.clear_autocast_cache": _clear}
+
+
+def patches_for_npu() -> dict[str, Any]:
     renamed = "is_autocast_enabled", "get_autocast_dtype", "set_autocast_dtype"
     return {
-        "torch.set_autocast_enabled": _as_cuda(_enable),
-        "torch.clear_autocast_cache": _clear,
         "torch._C._is_autocast_available": _as_cuda(torch._C._is_autocast_available),
         **{f"torch.{name}": _as_cuda(getattr(torch, name)) for name in renamed},
     }

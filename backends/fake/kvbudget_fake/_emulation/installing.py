@@ -7,13 +7,13 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch.utils._device import DeviceContext, _device_constructors
 
 from kvbudget import UnsupportedError
 from kvbudget_fake._device.notices import warn
 from kvbudget_fake._emulation import (
     autocast,
     custom,
+    default_device,
     foreign,
     generic_types,
     kernels,
@@ -26,7 +26,7 @@ from kvbudget_fake._emulation import (
 from kvbudget_fake._emulation.compiling import inductor, tracing
 from kvbudget_fake._emulation.distributed import groups, symmetric_memory
 from kvbudget_fake._emulation.runtime import Runtime
-from kvbudget_fake._emulation.session import Emulation, carrier_for, open_emulations
+from kvbudget_fake._emulation.session import Emulation, open_emulations
 from kvbudget_fake._emulation.triton import launching as triton
 from kvbudget_fake._imports import on_import, patched
 
@@ -79,7 +79,7 @@ class _Installation:
 
 def _for_any_card() -> Iterator[AbstractContextManager[object]]:
     yield patched(_wrappers() | moving.patches() | autocast.patches() | foreign.patches())
-    yield patched(tracing.patches())
+    yield patched(tracing.patches() | default_device.patches())
     yield subclasses.installed()
     yield inductor.as_default_backend()
     yield on_import(
@@ -114,14 +114,18 @@ _installation = _Installation()
 def installed(runtime: Runtime) -> Iterator[None]:
     kernels.register()
     mode.operator_hooks[:] = [custom.prepare]
-    block, default = object(), _default_device()
+    block, default = object(), default_device.current()
     try:
         _installation.open(block, Emulation.of(runtime))
         with mode.translated():
             yield
     finally:
         _installation.close(block)
-        if (left := _default_device()) != default and left and left.type == runtime.device_type:
+        if (
+            (left := default_device.current()) != default
+            and left
+            and left.type == runtime.device_type
+        ):
             torch.set_default_device(default)
 
 
@@ -141,12 +145,6 @@ def _initializing_with_a_context(emulation: Emulation) -> Iterator[None]:
         listeners.remove(initialize)
 
 
-def _default_device() -> Any:
-    """``torch.get_default_device`` would make a tensor there."""
-    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
-    return context and context.device
-
-
 def _wrappers() -> dict[str, object]:
     """Replacements that do not depend on which device is emulated."""
     # Modes belong to a thread, and are off inside torch's calls, which may run users' hooks.
@@ -163,23 +161,12 @@ def _wrappers() -> dict[str, object]:
         "torch._C._autograd._push_saved_tensors_default_hooks": lambda *hooks: push_hooks(
             *map(mode.with_translation, hooks)
         ),
-        "torch.utils._device.DeviceContext.__torch_function__": _with_default_device,
         # Otherwise a CUDA build hands a recurrent layer's weights to the real cuDNN.
         "torch.backends.cudnn.is_acceptable": lambda tensor: False,
         "torch.Generator": generic_types.Generator,
         "torch.Stream": generic_types.Stream,
         "torch.Event": generic_types.Event,
     }
-
-
-def _with_default_device(
-    context: DeviceContext, function: Any, _types: Any, args: Any = (), kwargs: Any = None
-) -> Any:
-    """torch puts a default device's mode below all others, where nothing could translate it."""
-    kwargs = kwargs or {}
-    if function in _device_constructors() and kwargs.get("device") is None:
-        kwargs["device"] = carrier_for(context.device)
-    return function(*args, **kwargs)
 
 
 _run_backward: Callable[..., Any] = torch.autograd._engine_run_backward

@@ -171,6 +171,7 @@ def patches(emulation: Emulation) -> dict[str, object]:
         "_cuda_getCurrentBlasHandle": calls.blas_handle,
         "_cuda_clearCublasWorkspaces": calls.release_workspaces,
         "_cuda_getCublasWorkspaceSize": lambda: blas.workspace_bytes(emulation.session()),
+        "_cuda_cudaCachingAllocator_is_enabled": lambda: process.config.caches,
         "_cuda_cudaCachingAllocator_raw_alloc": allocator.raw_allocate,
         "_cuda_cudaCachingAllocator_raw_delete": allocator.raw_release,
         "_cuda_cudaCachingAllocator_set_allocator_settings": process.change_settings,

@@ -4,6 +4,7 @@ Its stand-ins for them stay on the carrier device, where autograd needs no drive
 traced program is told of them, and what it asks for, is translated.
 """
 
+import functools
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from torch._dynamo import eval_frame, output_graph, trace_rules, utils
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.variables import TensorVariable, torch_function
 
+from kvbudget_fake._emulation import default_device
 from kvbudget_fake._emulation.mode import DeviceNames, with_translation
 from kvbudget_fake._emulation.naming import NpuDevice
 from kvbudget_fake._emulation.session import shown_for
@@ -23,7 +25,6 @@ _State = torch_function.SymbolicTorchFunctionState
 _start_state: Any = _State.__init__
 _specialize: Any = TensorVariable.specialize
 _set_modes: Any = utils.set_torch_function_mode_stack
-_PACKAGE_FOLDER = f"{Path(__file__).parents[2]}/"
 
 
 def _start_without_the_mode(state: Any, modes: Any, *args: Any, **kwargs: Any) -> None:
@@ -56,6 +57,15 @@ def _never_compile(*functions: Any) -> None:
         eval_frame.set_code_exec_strategy(function.__code__, strategy)
 
 
+@functools.cache
+def _skip_this_package() -> None:
+    """Finalizers and patched functions run in the midst of compiled code too."""
+    traced = Path(default_device.__file__)
+    paths = {*traced.parent.iterdir(), *traced.parent.parent.iterdir()} - {traced, traced.parent}
+    trace_rules.SKIP_DIRS.extend(map(str, paths))
+    trace_rules._recompile_re()
+
+
 def _forget_torchs_functions() -> None:
     """Dynamo knows torch's functions by identity, and the emulation replaces some."""
     trace_rules.clear_lru_cache()
@@ -68,9 +78,7 @@ def _forget_torchs_functions() -> None:
 @contextmanager
 def installed() -> Iterator[None]:
     _never_compile(DeviceNames.__torch_function__)
-    if _PACKAGE_FOLDER not in trace_rules.SKIP_DIRS:
-        trace_rules.SKIP_DIRS.append(_PACKAGE_FOLDER)
-        trace_rules._recompile_re()
+    _skip_this_package()
     utils.common_constant_types.add(NpuDevice)
     compile_graph = output_graph.OutputGraph.call_user_compiler
     patches = {

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from kvbudget_fake._emulation import autocast
 from kvbudget_fake._emulation.npu import namespace, package
 from kvbudget_fake._imports import patched
 
 
 @contextmanager
 def installed() -> Iterator[None]:
-    with patched(namespace.patches()), package.importable():
+    with patched(namespace.patches() | autocast.patches_for_npu()), package.importable():
         yield
