@@ -112,6 +112,14 @@ def test_a_rule_stands_for_the_kernel(fake, library):
     assert library.ops.workspace(2).nbytes == 2 * MiB
 
 
+def test_a_rule_replaces_a_cpu_kernel_only_if_it_says_so(fake, library):
+    library.define("view(Tensor x) -> Tensor")
+    library.impl("view", torch.clone, "CPU")
+    for on_the_host in False, True:
+        register_rule(f"{library.ns}::view", on_the_host=on_the_host)(borrow)
+        assert library.ops.view(torch.ones(1)).is_cuda == on_the_host
+
+
 @pytest.mark.parametrize("names", [(), ("fused",), ("aten::mm",), (print,)])
 def test_a_rule_needs_an_operators_name(names):
     with pytest.raises(InputError):

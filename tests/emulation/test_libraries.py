@@ -76,6 +76,11 @@ def test_each_vendor_has_only_its_own_libraries(ascend):
     runtime, pointer = ctypes.CDLL("libascendcl.so"), c_void_p()
     assert runtime.aclrtMalloc(byref(pointer), c_size_t(64 * MiB), 0) == 0
     assert ascend.process_bytes() == 64 * MiB
+    import acl
+
+    pointer, code = acl.rt.malloc(GiB, 0)
+    assert (code, acl.rt.get_mem_info(1)) == (0, (15 * GiB - 64 * MiB, 16 * GiB, 0))
+    assert acl.rt.free(pointer) == 0
     with pytest.raises(OSError):
         ctypes.CDLL("libcudart.so.1")
 

@@ -2,7 +2,7 @@
 
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
@@ -15,14 +15,16 @@ Action = Callable[[], AbstractContextManager[object]]
 class _Finder:
     """A module also counts as being imported while one of this package is importing it."""
 
-    def __init__(self, actions: Mapping[str, Action], stack: ExitStack, provides: str) -> None:
+    def __init__(
+        self, actions: Mapping[str, Action], stack: ExitStack, provides: Collection[str]
+    ) -> None:
         self._waiting, self._stack, self._provides = dict(actions), stack, provides
         self._under_way: list[str] = []
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if "torch" in self._waiting and name == self._provides and not self._under_way:
+        if "torch" in self._waiting and name in self._provides and not self._under_way:
             return ModuleSpec(name, _ThroughTorch())
         own = "torch" in self._waiting and name.startswith("kvbudget_fake.")
         if name not in self._waiting and not own:
@@ -77,11 +79,11 @@ class _Loader:
 
 
 @contextmanager
-def on_import(actions: Mapping[str, Action], *, provides: str = "") -> Iterator[None]:
+def on_import(actions: Mapping[str, Action], *, provides: Collection[str] = ()) -> Iterator[None]:
     """Enter each module's action now if it is loaded, or else once code in the block imports it.
 
-    The actions end with the block. ``provides`` names a module that the action for torch supplies;
-    importing that imports torch.
+    The actions end with the block. ``provides`` names modules that the action for torch supplies;
+    importing one imports torch.
     """
     with ExitStack() as stack:
         finder = _Finder(actions, stack, provides)

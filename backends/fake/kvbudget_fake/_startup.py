@@ -47,10 +47,10 @@ def _join(handover: Handover) -> None:
     from kvbudget_fake._fake import FakeDevice
     from kvbudget_fake._launching.occupying import occupying, shared_machine
 
+    until_exit = ExitStack()
+    atexit.register(until_exit.close)  # First, so that other exit handlers still have the cards.
     machine, _ = shared_machine(handover.settings, handover.books)
     process = join(FakeDevice, machine, launched=True)
-    until_exit = ExitStack()
-    atexit.register(until_exit.close)
     names = []
     if handover.folder:
         from kvbudget_fake._recording.reporter import Reporter

@@ -18,7 +18,7 @@ from kvbudget_fake._emulation import launching
 from kvbudget_fake._emulation.layouts import META, tensors_in
 from kvbudget_fake._emulation.mode import with_translation
 from kvbudget_fake._emulation.operators import Operator, describe
-from kvbudget_fake._emulation.rules import rule_for
+from kvbudget_fake._emulation.rules import replaces_cpu_kernel, rule_for
 from kvbudget_fake._emulation.session import current_emulation
 from kvbudget_fake._emulation.tensors import forget, is_emulated, is_plain
 
@@ -61,14 +61,11 @@ def _run_body(overload: Any, key: str, /, *args: Any, **kwargs: Any) -> Any:
 def prepare(function: Any, args: Any, kwargs: Any) -> Callable[..., Any]:
     """Get ready for a call through ``torch.ops``, and return what to call."""
     name = _adopt(function)
-    rule = name and rule_for(name)
-    if (
-        rule
-        and not any(map(_is_traced_or_emulated, tensors_in([*args, *kwargs.values()])))
-        and not any(_has(each, "CPU") for each in _overloads(function))
-    ):
-        # Nothing would lead to the card's kernel, yet only a card could run this one.
-        return with_translation(rule)
+    if name and (rule := rule_for(name)):
+        on_card = any(map(_is_traced_or_emulated, tensors_in([*args, *kwargs.values()])))
+        has_cpu_kernel = any(_has(each, "CPU") for each in _overloads(function))
+        if not on_card and (replaces_cpu_kernel(name) or not has_cpu_kernel):
+            return with_translation(rule)  # No argument would lead to the card's kernel.
     result: Callable[..., Any] = function
     return result
 

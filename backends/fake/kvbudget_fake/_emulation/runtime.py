@@ -27,11 +27,11 @@ class Runtime:
         self.settings = process.machine.settings
         self.device_type = self.settings.device_type
         self.thread = _Thread()
-        self._starter_pid: int | None = None
+        self._user_pid: int | None = None
         self._visible: list[int] | None = None
         self._names: list[tuple[str, ...]] = []
         self._choice = ExitStack()
-        process.on_open.append(lambda _: self.start())
+        process.on_open.append(lambda _: self._note_use())
 
     @classmethod
     def of(cls, process: Process) -> Self:
@@ -51,20 +51,24 @@ class Runtime:
     def start(self) -> list[int]:
         """Fix the visible cards, as a driver does when it is first called."""
         if self._visible is None:
-            self._visible, self._starter_pid = self.visible(), os.getpid()
+            self._visible = self.visible()
         return self._visible
 
     @property
     def was_forked(self) -> bool:
-        """A driver that a parent has started is of no use to its forked child."""
-        return self._starter_pid not in (None, os.getpid())
+        """A driver that a parent has used is of no use to its forked child."""
+        return self._user_pid not in (None, os.getpid())
 
     def device(self, ordinal: int) -> Device:
-        visible = self.start()
+        visible = self._note_use()
         if not 0 <= ordinal < len(visible):
             raise RuntimeError(self._no_such_card(ordinal))
         device: Device = self.process.device(visible[ordinal])
         return device
+
+    def _note_use(self) -> list[int]:
+        self._user_pid = self._user_pid or os.getpid()
+        return self.start()
 
     def ordinal_of(self, device: Device) -> int:
         if device.index not in self.visible():

@@ -56,7 +56,7 @@ def occupying(process: Process, handover: Handover, *names: str) -> Iterator[Non
         stack.enter_context(presenting(process, names))
         stack.enter_context(keeping_children(handover))
         actions = {"torch": partial(emulate_torch, process)}
-        stack.enter_context(on_import(actions, provides="torch_npu" if is_npu else ""))
+        stack.enter_context(on_import(actions, provides=("torch_npu", "acl") if is_npu else ()))
         yield
 
 

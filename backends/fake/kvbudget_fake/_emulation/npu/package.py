@@ -1,4 +1,4 @@
-"""``torch_npu`` as a package, with the submodules that engines and libraries import."""
+"""``torch_npu`` and ``acl`` as packages, with the submodules that engines and libraries import."""
 
 import enum
 import importlib.metadata
@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
+from importlib.util import find_spec, module_from_spec
 from types import ModuleType
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch
 from kvbudget_fake._device.notices import unsupported
 from kvbudget_fake._emulation.distributed.groups import VendorBackend
 from kvbudget_fake._emulation.foreign import borrow
-from kvbudget_fake._emulation.npu import operators
+from kvbudget_fake._emulation.npu import operators, pyacl
 from kvbudget_fake._emulation.npu.namespace import CANN_VERSION, nothing
 
 # CANN's numbers for the types that torch lacks.
@@ -86,21 +87,40 @@ def _members() -> dict[str, dict[str, Any]]:
     }
 
 
-class _Package(Loader):
+class _Packages(Loader):
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        return ModuleSpec(name, self, is_package=True) if name == "torch_npu" else None
+        return ModuleSpec(name, self, is_package=True) if name in ("torch_npu", "acl") else None
 
     def exec_module(self, module: ModuleType) -> None:
-        operators.define()
-        for name, members in _members().items():
-            parent, _, last = f"torch_npu.{name}".rpartition(".")
-            made = ModuleType(f"{parent}.{last}") if name else module
-            vars(made).update(members)
-            if name:
-                made.__spec__, made.__path__ = ModuleSpec(made.__name__, None, is_package=True), []
-                sys.modules[made.__name__] = made
-                setattr(sys.modules[parent], last, made)
+        if module.__name__ == "acl":
+            _fill(pyacl.MEMBERS)
+            return
+        _fill({f"torch_npu.{name}".rstrip("."): each for name, each in _members().items()})
         sys.modules.update(_npu_modules("torch_npu.npu"))
+        operators.define()
+
+
+def _fill(modules: dict[str, dict[str, Any]]) -> None:
+    """Make each module, unless it is a package that is already being imported."""
+    for name, members in modules.items():
+        parent, _, last = name.rpartition(".")
+        if parent:
+            sys.modules[name] = module_from_spec(ModuleSpec(name, None, is_package=True))
+            setattr(sys.modules[parent], last, sys.modules[name])
+        vars(sys.modules[name]).update(members)
+
+
+@contextmanager
+def for_triton() -> Iterator[None]:
+    """Let Triton stand for triton-ascend, whose additions are called only inside kernels."""
+    name = "triton.language.extra.cann"
+    modules = [] if find_spec(name) else [name, f"{name}.extension", f"{name}.libdevice"]
+    _fill({each: {"__getattr__": _absent(each)} for each in modules})
+    try:
+        yield
+    finally:
+        for each in modules:
+            del sys.modules[each]
 
 
 def _npu_modules(name: str) -> dict[str, ModuleType]:
@@ -110,13 +130,15 @@ def _npu_modules(name: str) -> dict[str, ModuleType]:
 
 def _take_modules() -> dict[str, ModuleType]:
     """``mock.patch.dict`` would also drop every other module that the block imported."""
-    names = [each for each in sys.modules if f"{each}.".startswith(("torch_npu.", "torch.npu."))]
+    names = [
+        each for each in sys.modules if f"{each}.".startswith(("torch_npu.", "torch.npu.", "acl."))
+    ]
     return {name: sys.modules.pop(name) for name in names}
 
 
 @contextmanager
 def importable() -> Iterator[None]:
-    originals, finder = _take_modules(), _Package()
+    originals, finder = _take_modules(), _Packages()
     sys.modules.update(_npu_modules("torch.npu"))
     sys.meta_path.insert(0, finder)
     try:
