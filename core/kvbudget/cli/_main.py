@@ -16,6 +16,7 @@ _COMMANDS = {
     "plan": "work out a model's KV cache on a card, without the card",
     "profile": "measure a model's KV budget on a device",
     "fit": "find the least device memory that a command needs",
+    "run": "run a command on fake cards, and show the peak of each",
     "devices": "list the backends, with their devices or the reason they cannot run",
     "check": "test a device against the backend contract",
 }
