@@ -1,6 +1,5 @@
 """`kvbudget run`, and the cards that the processes of a run share."""
 
-import argparse
 import json
 import os
 import pickle
@@ -15,7 +14,7 @@ import psutil
 import pytest
 
 from kvbudget import GiB, InputError, MiB
-from kvbudget.cli import _run
+from kvbudget.cli._main import main
 from kvbudget.fitting import fit, run
 from tests.fitting.processes import survivors
 
@@ -42,10 +41,7 @@ def job(script):
 @pytest.fixture
 def command_line(capfd):
     def call(*words):
-        parser = argparse.ArgumentParser()
-        parser.add_argument("--json", action="store_true")
-        _run.add_arguments(parser)
-        return _run.run(parser.parse_args(list(map(str, words)))), *capfd.readouterr()
+        return main(["run", *map(str, words)]), *capfd.readouterr()
 
     return call
 

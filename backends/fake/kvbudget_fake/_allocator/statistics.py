@@ -29,7 +29,8 @@ class _Gauge:
             self.freed -= change
         else:
             self.allocated += change
-            self.peak = max(self.peak, self.current)
+            if self.current > self.peak:
+                self.peak = self.current
 
 
 class Statistics:
@@ -119,7 +120,8 @@ class Statistics:
             self._count_oversize("oversize_segments", abs(change), sign)
 
     def _count_splits(self, pool: Pool, blocks: int, nbytes: int) -> None:
-        self._move("inactive_split", pool, blocks)
+        if blocks:
+            self._move("inactive_split", pool, blocks)
         self._move("inactive_split_bytes", pool, nbytes)
 
     def _count_oversize(self, name: str, size: int, sign: int) -> None:

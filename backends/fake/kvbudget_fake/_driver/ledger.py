@@ -10,6 +10,7 @@ from kvbudget_fake._driver.lock import CardLock
 _FIRST_ADDRESS = 1 << 62
 _CARD_SPAN = 1 << 55
 _ADDRESS_STEP = 2 * MiB
+LOWEST_CARD_ADDRESS = _FIRST_ADDRESS >> 4  # No host has an address this high.
 
 
 def round_up(size: int, step: int) -> int:

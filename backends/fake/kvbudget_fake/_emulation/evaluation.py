@@ -1,7 +1,7 @@
 """Working out values on the host, where they are known and small enough."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -52,12 +52,14 @@ def with_autograd() -> Iterator[None]:
         yield
 
 
-def operands_in(value: object) -> Iterator[Operand]:
-    if isinstance(value, Operand):
-        yield value
-    elif isinstance(value, list):
-        for item in value:
-            yield from operands_in(item)
+def operands_in(values: Iterable[object]) -> list[Operand]:
+    found = []
+    for value in values:
+        if isinstance(value, Operand):
+            found.append(value)
+        elif type(value) is list:
+            found += operands_in(value)
+    return found
 
 
 def _mapped(value: Any, convert: Callable[[Operand], torch.Tensor]) -> Any:
@@ -92,12 +94,12 @@ class Step:
     def inputs(self) -> list[Operand]:
         skipped = self.operator.overwritten
         values = [value for name, value in self.arguments.items() if name not in skipped]
-        return list(operands_in(values))
+        return operands_in(values)
 
     def run(self) -> None:
         inputs = self.inputs
-        written = list(operands_in([self.arguments.get(name) for name in self.operator.written]))
-        outputs = [*written, *operands_in(list(self.results))]
+        written = operands_in([self.arguments.get(name) for name in self.operator.written])
+        outputs = written + operands_in(self.results)
         assumed = any(each.contents.assumed for each in inputs)
         if (
             self.operator.computable

@@ -1,7 +1,7 @@
 """The shapes of an operator's results, which torch's meta kernels know without any data."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -41,13 +41,13 @@ class _HostScalar(NamedTuple):
     dtype: torch.dtype
 
 
-def tensors_in(value: object) -> Iterator[torch.Tensor]:
-    """Yield the tensors of one argument or result."""
+def tensors_in(value: object) -> list[torch.Tensor]:
+    """List the tensors of one argument or result."""
     if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, (list, tuple)):
-        for item in value:
-            yield from tensors_in(item)
+        return [value]
+    if isinstance(value, (list, tuple)):
+        return [each for item in value for each in tensors_in(item)]
+    return []
 
 
 def infer(function: Any, arguments: Mapping[str, Any], written: tuple[str, ...]) -> tuple[Any, Any]:

@@ -5,8 +5,7 @@ import importlib
 from typing import Any
 
 from kvbudget_fake._device.notices import warn
-
-_LOWEST_CARD_ADDRESS = 1 << 58  # No host has an address this high.
+from kvbudget_fake._driver.ledger import LOWEST_CARD_ADDRESS
 
 
 def _on_card(address: int, nbytes: int) -> Any:
@@ -44,7 +43,7 @@ def fill(address: int, byte: int, nbytes: int) -> None:
 
 def copy(target: int, source: int, nbytes: int) -> None:
     def values(torch: Any) -> Any:
-        if source < _LOWEST_CARD_ADDRESS:
+        if source < LOWEST_CARD_ADDRESS:
             host = (ctypes.c_char * nbytes).from_address(source)
             return torch.frombuffer(host, dtype=torch.uint8)
         operand = _on_card(source, nbytes)
@@ -52,9 +51,9 @@ def copy(target: int, source: int, nbytes: int) -> None:
 
     if not nbytes:
         return
-    if target >= _LOWEST_CARD_ADDRESS:
+    if target >= LOWEST_CARD_ADDRESS:
         _store(target, nbytes, values)
-    elif source < _LOWEST_CARD_ADDRESS:
+    elif source < LOWEST_CARD_ADDRESS:
         ctypes.memmove(target, source, nbytes)
     elif (found := values(importlib.import_module("torch"))) is not None:
         ctypes.memmove(target, (found := found.contiguous()).data_ptr(), nbytes)

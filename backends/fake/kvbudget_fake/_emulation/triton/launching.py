@@ -11,13 +11,12 @@ from typing import Any
 import torch
 
 from kvbudget import KiB
+from kvbudget_fake._driver.ledger import LOWEST_CARD_ADDRESS
 from kvbudget_fake._emulation.foreign import find_contents
 from kvbudget_fake._emulation.session import Session, current_emulation
 from kvbudget_fake._emulation.tensors import forget, is_plain, operand
 from kvbudget_fake._emulation.triton.writes import MADE_POINTER, written_arguments
 from kvbudget_fake._imports import patched
-
-_LOWEST_CARD_ADDRESS = 1 << 58
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:
@@ -74,8 +73,8 @@ def _forget_addressed(sources: list[Any]) -> None:
         tables.append(table)
         if table.known and table.small:
             values = table.read().view(torch.int64)
-            numbers += values[values >= _LOWEST_CARD_ADDRESS].unique().tolist()
-    found = [find_contents(each) for each in numbers if each >= _LOWEST_CARD_ADDRESS]
+            numbers += values[values >= LOWEST_CARD_ADDRESS].unique().tolist()
+    found = [find_contents(each) for each in numbers if each >= LOWEST_CARD_ADDRESS]
     targets = [each[0] for each in found if each]
     if not found and not all(each.known for each in tables):  # It could be any memory at all.
         devices = list(current_emulation().runtime.process.devices.values())
