@@ -1,7 +1,7 @@
 """What is known of the values in a storage: all of them, one value throughout, or nothing."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,7 +18,7 @@ _ALWAYS_KEPT_BYTES = 64 * KiB
 ZERO = torch.zeros((), dtype=torch.uint8, device="cpu")
 # New memory may hold anything. This byte makes a finite number in every type, and a large one.
 _JUNK_BYTE = 0x47
-_JUNK = torch.full((), _JUNK_BYTE, dtype=torch.uint8, device="cpu")
+JUNK = torch.full((), _JUNK_BYTE, dtype=torch.uint8, device="cpu")
 
 
 class Policy(NamedTuple):
@@ -34,7 +34,7 @@ class Policy(NamedTuple):
 
 
 POLICIES = {
-    "exact": Policy(LARGEST_BYTES, 128 * MiB, _ALWAYS_KEPT_BYTES, _JUNK),
+    "exact": Policy(LARGEST_BYTES, 128 * MiB, _ALWAYS_KEPT_BYTES, JUNK),
     "assumed": Policy(4 * KiB, 8 * MiB, 4 * KiB, ZERO),
 }
 
@@ -42,7 +42,8 @@ POLICIES = {
 class Contents:
     """A storage's values. ``assumed`` marks those that follow from a policy, not from the data."""
 
-    __slots__ = ("assumed", "data", "fill", "nbytes", "policy")
+    __slots__ = ("assumed", "data", "fill", "nbytes", "policy", "shared")
+    shared: Any
     host_bytes = 0
 
     def __init__(self, nbytes: int, policy: Policy) -> None:
@@ -55,7 +56,7 @@ class Contents:
     def is_unknown(self) -> bool:
         """As bytes, whatever their type."""
         return self.data is None and (
-            self.fill is None or (self.fill is _JUNK and not self.can_hold_data(torch.uint8))
+            self.fill is None or (self.fill is JUNK and not self.can_hold_data(torch.uint8))
         )
 
     def __del__(self) -> None:
@@ -77,13 +78,12 @@ class Contents:
     def spell_out(self) -> torch.Tensor:
         """Return the bytes, which the caller may write to."""
         if self.data is None:
-            byte = _JUNK_BYTE if self.fill is _JUNK else 0
+            byte = _JUNK_BYTE if self.fill is JUNK else 0
             data = torch.full((self.nbytes,), byte, dtype=torch.uint8, device="cpu")
             if self.fill is not None and self.fill is not ZERO and not byte:
                 whole = self.nbytes - self.nbytes % self.fill.itemsize
                 data[:whole].view(self.fill.dtype).copy_(self.fill)
             self.adopt(data)
-            return data
         return self.data
 
     def adopt(self, data: torch.Tensor) -> None:
@@ -132,7 +132,7 @@ class Operand(NamedTuple):
     @property
     def uniform(self) -> bool:
         fill = self.contents.fill
-        if fill is None or fill is _JUNK:
+        if fill is None or fill is JUNK:
             return False
         return fill is ZERO or fill.dtype == self.layout.dtype
 

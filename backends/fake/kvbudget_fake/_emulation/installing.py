@@ -16,6 +16,7 @@ from kvbudget_fake._emulation import (
     default_device,
     foreign,
     generic_types,
+    ipc,
     kernels,
     mode,
     moving,
@@ -81,6 +82,7 @@ def _for_any_card() -> Iterator[AbstractContextManager[object]]:
     yield patched(_wrappers() | moving.patches() | autocast.patches() | foreign.patches())
     yield patched(tracing.patches() | default_device.patches())
     yield subclasses.installed()
+    yield ipc.installed()
     yield inductor.as_default_backend()
     yield on_import(
         {

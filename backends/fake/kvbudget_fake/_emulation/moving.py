@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kvbudget_fake._emulation.session import current_emulation, shown_for
-from kvbudget_fake._emulation.tensors import DeviceStorage
+from kvbudget_fake._emulation.tensors import Block, DeviceStorage
 
 _group_tensors = torch._C._group_tensors_by_device_and_dtype
 
@@ -19,6 +19,16 @@ def _restore(storage: Any, location: str) -> DeviceStorage | None:
     is_card = location.startswith(("cuda", "npu"))
     session = current_emulation().session_for(location) if is_card else None
     return None if session is None else DeviceStorage.holding(session, storage)
+
+
+def _new_storage(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    session = current_emulation().session_for(kwargs.get("device"))
+    if session is None:
+        return torch._C.StorageBase.__new__(cls, *args, **kwargs)
+    if args and not isinstance(args[0], int):
+        return DeviceStorage.holding(session, torch.UntypedStorage(*args))
+    with torch._C.DisableTorchFunction():
+        return DeviceStorage.over(Block(session, args[0] if args else 0))
 
 
 def _move_storage(storage: Any, device: Any, non_blocking: bool = False) -> Any:
@@ -62,6 +72,7 @@ def patches() -> dict[str, object]:
         # torch knows a storage by its exact class, and saves the name that the class has in torch.
         "torch.is_storage": lambda value: type(value) in {*torch._storage_classes, DeviceStorage},
         "torch.DeviceStorage": torch.UntypedStorage,
+        "torch.UntypedStorage.__new__": staticmethod(_new_storage),
         "torch.storage._to": _move_storage,
         "torch._C._group_tensors_by_device_and_dtype": _grouped,
         # DataParallel's copies.

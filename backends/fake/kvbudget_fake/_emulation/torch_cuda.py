@@ -11,7 +11,7 @@ import torch
 
 from kvbudget import MiB, UnsupportedError
 from kvbudget_fake._device.notices import warn
-from kvbudget_fake._emulation import blas, graphs, legacy_types
+from kvbudget_fake._emulation import blas, graphs, ipc, legacy_types
 from kvbudget_fake._emulation.allocator import Allocator
 from kvbudget_fake._emulation.naming import device_named
 from kvbudget_fake._emulation.session import Emulation, Session
@@ -145,7 +145,7 @@ def patches(emulation: Emulation) -> dict[str, object]:
         "_cuda_hasPrimaryContext": lambda at: emulation.session(at).device.context.is_open,
         "_cuda_canDeviceAccessPeer": lambda ordinal, peer: ordinal != peer,
         "_cuda_synchronize": calls.synchronize,
-        "_cuda_ipc_collect": _nothing,
+        "_cuda_ipc_collect": ipc.collect,
         "_cuda_sleep": _nothing,
         "_cuda_getCurrentStream": lambda at: calls.packed(calls.stream_id(at), at),
         "_cuda_getCurrentRawStream": calls.stream_id,
