@@ -17,7 +17,7 @@ _COMMANDS = {
     "dry-run": "start the engine itself on fake cards, and report its KV cache",
     "profile": "measure a model's KV budget on a device",
     "fit": "find the least device memory that a command needs",
-    "run": "run a Python command on fake cards",
+    "run": "run a command on fake cards, and show the peak of each",
     "devices": "list the backends, with their devices or the reason they cannot run",
     "check": "test a device against the backend contract",
 }

@@ -78,7 +78,7 @@ class DryRunServer(Server):
         return attrs.evolve(result, problem=problem, warnings=tuple(map(hidden, warnings)))
 
     def _split(self, launch: Launch) -> tuple[str | None, list[str]]:
-        """Give the model, and the engine's flags less secrets and harmless ones of unknown value."""
+        """Give the model, and the flags less secrets and harmless ones of unknown value."""
         flags = self.engine.flags
         engine_words(launch, flags)  # Refuses an unknown value that could move memory.
         words = self._new_parser().parse_known_args([_marked(each) for each in launch.words])[1]

@@ -7,12 +7,7 @@ from typing import Any
 
 import torch
 
-from kvbudget.planning.emulated import Simulation
-from kvbudget_fake._emulation import mode
-from kvbudget_fake._emulation.layouts import tensors_in
-from kvbudget_fake._emulation.rules import register_rule, rule_for
-
-_named: set[str] = set()
+from kvbudget_fake._emulation.rules import register_rule
 
 
 class Arguments(SimpleNamespace):
@@ -39,22 +34,4 @@ def add_rule(name: str, rule: Callable[[Any], Any]) -> None:
         names = [*defaults, *(f"_{position}" for position in range(len(args)))]
         return rule(Arguments(**defaults | dict(zip(names, args, strict=False)) | kwargs))
 
-    _named.add(name)
-    register_rule(name)(by_name)
-
-
-def install(simulation: Simulation) -> None:
-    """A kernel that takes host tensors may still call the driver, so its rule stands for it too."""
-    [prepare] = mode.operator_hooks
-
-    def choose(function: Any, args: Any, kwargs: Any) -> Any:
-        name = (
-            function.name()
-            if isinstance(function, torch._ops.OpOverload)
-            else function._qualified_op_name
-        )
-        if name in _named and all(each.is_cpu for each in tensors_in([*args, *kwargs.values()])):
-            return mode.with_translation(rule_for(name) or function)
-        return prepare(function, args, kwargs)
-
-    mode.operator_hooks[:] = [choose]
+    register_rule(name, on_the_host=True)(by_name)

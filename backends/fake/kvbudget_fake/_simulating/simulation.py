@@ -46,10 +46,10 @@ class Simulation:
         loading.hide_drivers()
         self._stack.enter_context(emulate(self.device))
 
-        from kvbudget_fake._simulating import ascend, host_memory, lone_rank, named_rules, nvidia
+        from kvbudget_fake._simulating import ascend, host_memory, lone_rank, nvidia
 
         self._rank = lone_rank.LoneRank(self._made_communicator)
-        for part in loading, named_rules, host_memory, ascend if is_npu else nvidia:
+        for part in loading, host_memory, ascend if is_npu else nvidia:
             part.install(self)
 
     @property

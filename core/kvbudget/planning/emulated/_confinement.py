@@ -48,7 +48,9 @@ _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _FILE_EVENTS = {
     **dict.fromkeys(["open", "os.mkdir", "os.remove", "os.rmdir", "os.truncate"], (0,)),
     **dict.fromkeys(["os.chmod", "os.chown", "os.utime"], (0,)),
-    "os.rename": (0, 1), "os.link": (1,), "os.symlink": (1,),
+    "os.rename": (0, 1),
+    "os.link": (1,),
+    "os.symlink": (1,),
 }
 _PROGRAM_EVENTS = {"subprocess.Popen", "os.system", "os.exec", "os.posix_spawn"}
 _NAME_EVENTS = {"socket.getaddrinfo", "socket.gethostbyname", "socket.gethostbyaddr"}

@@ -2,6 +2,7 @@
 
 import logging
 import traceback
+from contextlib import suppress
 from typing import Any
 
 from vllm.v1.engine.core import EngineCore
@@ -44,10 +45,8 @@ def _listen() -> list[str]:
 
     def and_keep(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make_record(*args, **kwargs)
-        try:
+        with suppress(TypeError, ValueError):  # logging reports a bad format by itself.
             messages.append(record.getMessage())
-        except (TypeError, ValueError):  # logging reports a bad format by itself.
-            pass
         return record
 
     logging.setLogRecordFactory(and_keep)
