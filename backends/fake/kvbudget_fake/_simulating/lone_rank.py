@@ -1,26 +1,29 @@
 """One process for all the ranks of a pipeline stage, over torch's fake process group.
 
-Every other rank is taken to hold what this one does. No socket is opened.
+The stage's other ranks are taken to hold what this one does. Other stages' processes are reached
+through pipes, which carry only what is on the host. No socket is opened.
 """
 
 import multiprocessing
+import os
+import pickle
+import queue
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from kvbudget import UnsupportedError
 from kvbudget_fake._emulation.distributed import collectives
 from kvbudget_fake._emulation.libraries import nccl
 
+_POLL_SECONDS = 0.2
+
 
 class _Done:
-    def __init__(self, finish: Callable[[], object] = lambda: None) -> None:
-        self._finish = finish
-
     def wait(self, *_: object, **__: object) -> bool:
-        finish, self._finish = self._finish, lambda: None
-        finish()
         return True
 
     is_completed = wait
@@ -30,39 +33,42 @@ class LoneRank:
     def __init__(self, made_communicator: Callable[[], object]) -> None:
         self._made_communicator = made_communicator
         self._connected: set[str] = set()
-        self._queues: dict[tuple[int, int], Any] = {}
-        self._originals = {name: getattr(dist, name) for name in ("isend", "irecv")}
-        self._replace_groups()
+        self._linked: Sequence[int] = ()
+        self._queues: dict[tuple[str, int, int], Any] = {}
+        self._torchs = dict(vars(dist))
         self._watch_communicators()
         replacements = {
-            "send": lambda *args, **kwargs: self._send(*args, **kwargs).wait() and None,
-            "recv": self._receive_now,
+            "init_process_group": self._start,
+            "new_group": lambda ranks=None, *_, **__: self._torchs["new_group"](
+                ranks, backend="fake"
+            ),
+            "send": lambda *args, **kwargs: self._send(*args, **kwargs) and None,
+            "recv": lambda tensor, src=None, *a, **k: self._receive(tensor, src, *a, **k) and src,
             "isend": self._send,
             "irecv": self._receive,
-            "all_gather_object": _all_gather_object,
-            "broadcast_object_list": lambda *_, **__: None,
+            "all_reduce": self._all_reduce,
+            "all_gather_object": self._all_gather_object,
+            "broadcast_object_list": self._broadcast_objects,
             "monitored_barrier": lambda *_, **__: None,
         }
-        for module in dist, dist.distributed_c10d:
-            vars(module).update(replacements)
+        vars(dist).update(replacements)
+        # A batch of sends and receives checks that its operations are these very functions.
+        vars(dist.distributed_c10d).update(isend=dist.isend, irecv=dist.irecv)
 
     def link(self, ranks: Sequence[int]) -> None:
-        context = multiprocessing.get_context("fork")
-        self._queues = {(a, b): context.Queue() for a in ranks for b in ranks if a != b}
+        context, self._linked = multiprocessing.get_context("fork"), ranks
+        pairs = [(a, b) for a in ranks for b in ranks if a != b]
+        self._queues = {(k, *pair): context.Queue() for k in ("send", "gather") for pair in pairs}
 
-    def _replace_groups(self) -> None:
-        from torch.testing._internal.distributed.fake_pg import FakeStore
-
-        start, new_group = dist.init_process_group, dist.new_group
-
-        def init_process_group(*_: object, world_size: int = 1, rank: int = 0, **__: Any) -> None:
-            start("fake", store=FakeStore(), world_size=world_size, rank=rank)
-
-        dist.init_process_group = init_process_group
-        dist.new_group = lambda ranks=None, *_, **__: new_group(ranks, backend="fake")
+    def _start(self, *_: object, world_size: int = 1, rank: int = 0, **__: object) -> None:
+        self._torchs["init_process_group"](
+            "fake", store=dist.HashStore(), world_size=world_size, rank=rank
+        )
 
     def _watch_communicators(self) -> None:
         """torch makes a group's communicator at its first collective on a card."""
+        from torch.testing._internal.distributed import fake_pg  # noqa: F401 (it registers itself)
+
         rank_type = collectives.Rank
 
         def joining(group: Any, session: Any) -> Any:
@@ -79,35 +85,66 @@ class LoneRank:
 
         collectives.Rank = joining  # type: ignore[assignment,misc]
 
+    def _get(self, kind: str, source: int) -> Any:
+        while True:
+            with suppress(queue.Empty):
+                return pickle.loads(
+                    self._queues[kind, source, dist.get_rank()].get(timeout=_POLL_SECONDS)
+                )
+            with suppress(ChildProcessError):
+                if os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                    raise UnsupportedError("another pipeline stage has ended")
+
+    def _gather(self, value: Any, group: Any) -> list[Any]:
+        """Give each member's value: that of the process which stands for it."""
+        members, own = dist.get_process_group_ranks(group or dist.group.WORLD), dist.get_rank()
+        others = [each for each in self._linked if each in members and each != own]
+        for other in others:
+            self._queues["gather", own, other].put(pickle.dumps(value))
+        values = {own: value} | {other: self._get("gather", other) for other in others}
+        return [values[max((r for r in values if r <= each), default=own)] for each in members]
+
+    def _all_gather_object(self, outputs: list[Any], obj: Any, group: Any = None, **_: Any) -> None:
+        outputs[:] = self._gather(obj, group)
+
+    def _broadcast_objects(
+        self, objects: list[Any], src: Any = None, group: Any = None, **named: Any
+    ) -> None:
+        source = dist.get_group_rank(group or dist.group.WORLD, _peer(src, group, named))
+        objects[:] = self._gather(list(objects), group)[source]
+
+    def _all_reduce(
+        self, tensor: Any, op: Any = dist.ReduceOp.SUM, group: Any = None, **named: Any
+    ) -> Any:
+        if tensor.is_cpu and op in (dist.ReduceOp.MIN, dist.ReduceOp.MAX):
+            values = torch.tensor(
+                self._gather(tensor.tolist(), group), dtype=tensor.dtype, device="cpu"
+            )
+            tensor.copy_(values.amin(0) if op == dist.ReduceOp.MIN else values.amax(0))
+        return self._torchs["all_reduce"](tensor, op, group, **named)
+
     def _send(
         self, tensor: Any, dst: Any = None, group: Any = None, tag: int = 0, **named: Any
     ) -> Any:
+        route = "send", dist.get_rank(), _peer(dst, group, named)
         if not tensor.is_cpu:
-            self._originals["isend"](tensor, dst, group, tag, **named)
-        elif queue := self._queues.get((dist.get_rank(), _peer(dst, group, named))):
-            queue.put(tensor.contiguous().view(-1).view(torch.uint8).numpy().tobytes())
+            self._torchs["isend"](tensor, dst, group, tag, **named)
+        elif route in self._queues:
+            self._queues[route].put(pickle.dumps(tensor.tolist()))
         return _Done()
 
     def _receive(
         self, tensor: Any, src: Any = None, group: Any = None, tag: int = 0, **named: Any
     ) -> Any:
+        source = _peer(src, group, named)
         if not tensor.is_cpu:
-            self._originals["irecv"](tensor, src, group, tag, **named)
-        elif queue := self._queues.get((_peer(src, group, named), dist.get_rank())):
-            data = bytearray(queue.get())
-            if data:
-                tensor.copy_(torch.frombuffer(data, dtype=tensor.dtype).view(tensor.shape))
+            self._torchs["irecv"](tensor, src, group, tag, **named)
+        elif ("send", source, dist.get_rank()) in self._queues:
+            values = torch.tensor(self._get("send", source), dtype=tensor.dtype, device="cpu")
+            tensor.copy_(values.view(tensor.shape))
         return _Done()
-
-    def _receive_now(self, tensor: Any, src: Any = None, *args: Any, **kwargs: Any) -> Any:
-        self._receive(tensor, src, *args, **kwargs)
-        return src
 
 
 def _peer(rank: int | None, group: Any, named: dict[str, Any]) -> int:
-    in_group = named.get("group_dst", named.get("group_src"))
+    in_group = named.get("group_dst", named.get("group_src", 0))
     return int(dist.get_global_rank(group or dist.group.WORLD, in_group) if rank is None else rank)
-
-
-def _all_gather_object(outputs: list[Any], value: Any, *_: object, **__: object) -> None:
-    outputs[:] = [value] * len(outputs)

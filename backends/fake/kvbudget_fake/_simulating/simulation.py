@@ -87,7 +87,7 @@ class Simulation:
     def forking(self, ranks: Sequence[int] = ()) -> Iterator[None]:
         self._rank.link(ranks)
         yield
-        Runtime.of(self.device.process)._starter_pid = os.getpid()
+        Runtime.of(self.device.process)._user_pid = os.getpid()
 
     def record_history(self) -> None:
         start_history(self.device)

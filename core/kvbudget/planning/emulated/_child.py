@@ -28,7 +28,7 @@ def serve(setup: dict[str, Any], orders: IO[str], replies: IO[str]) -> NoReturn:
             work()
         except BaseException as error:
             traceback.print_exc()
-            failure = explain_failure(error, (), packages=(), computing=True)
+            failure = explain_failure(error, (), packages=())
             send(replies, error=failure.message, is_input=failure.kind == "input")
 
     def run_jobs() -> None:

@@ -24,12 +24,9 @@ class Failure(NamedTuple):
 
 
 def explain_failure(
-    error: BaseException, remarks: Sequence[Remark], *, packages: Collection[str], computing: bool
+    error: BaseException, remarks: Sequence[Remark], *, packages: Collection[str]
 ) -> Failure:
-    """A refusal is raised on purpose in one of the engine's ``packages``.
-
-    Once the engine is ``computing``, an assertion may be about values, which are made up.
-    """
+    """A refusal is raised on purpose in one of the engine's ``packages``."""
     chain = list(_chain(error))
     for each in chain:
         if isinstance(each, (InputError, UnsupportedError)):
@@ -45,7 +42,7 @@ def explain_failure(
     message = _message(error)
     if _ABSENT_PACKAGE.search(message):
         return Failure("shortfall", f"the engine's environment lacks a library: {message}")
-    if all(_is_deliberate(each, packages, computing) for each in (chain[0], chain[-1])):
+    if all(_is_deliberate(each, packages) for each in (chain[0], chain[-1])):
         return Failure("refusal", message)
     cause = chain[-1]
     return Failure("shortfall", f"{type(cause).__name__} in {_place(cause)}: {_message(cause)}")
@@ -64,7 +61,7 @@ def _validated(error: BaseException) -> list[dict[str, object]]:
     return list(error.errors()) if type(error).__module__.startswith("pydantic") else []  # type: ignore[attr-defined]
 
 
-def _is_deliberate(error: BaseException, packages: Collection[str], computing: bool) -> bool:
+def _is_deliberate(error: BaseException, packages: Collection[str]) -> bool:
     if not isinstance(error, _REFUSALS) or error.__traceback__ is None:
         return False
     if _validated(error):
@@ -74,7 +71,7 @@ def _is_deliberate(error: BaseException, packages: Collection[str], computing: b
         last = last.tb_next
     raised = "RAISE" in dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]]
     package = str(last.tb_frame.f_globals.get("__name__")).partition(".")[0]
-    return raised and package in packages and not (computing and isinstance(error, AssertionError))
+    return raised and package in packages
 
 
 def _message(error: BaseException) -> str:

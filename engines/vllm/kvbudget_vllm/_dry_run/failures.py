@@ -20,8 +20,8 @@ def explain(host: Host, error: BaseException) -> Failure:
     if isinstance(error, StageError):
         failure: Failure = error.args[0]
         return failure
-    remarks, computing = host.simulation.remarks, host.phase in ("profile", "warm-up")
-    failure = explain_failure(error, remarks, packages=_ENGINE_PACKAGES, computing=computing)
+    remarks = host.simulation.remarks
+    failure = explain_failure(error, remarks, packages=_ENGINE_PACKAGES)
     if failure.kind == "refusal" and _OUT_OF_ROOM.search(failure.message):
         return failure._replace(kind="memory")
     if re.search("trust.remote.code", failure.message):
@@ -29,6 +29,12 @@ def explain(host: Host, error: BaseException) -> Failure:
             "input",
             "this model needs the Python code in its repository, which a pasted "
             "--trust-remote-code does not allow; if you trust it, add --run-model-code",
+        )
+    # While a batch runs, a check may fail because values and other ranks are made up.
+    computing = host.phase in ("profile", "warm-up") and not isinstance(error, NotImplementedError)
+    if failure.kind == "refusal" and computing:
+        failure = Failure(
+            "shortfall", f"a check failed, perhaps for the stand-ins: {failure.message}"
         )
     unloaded = [each.subject for each in remarks if each.kind == "library"]
     if unloaded and failure.kind in ("refusal", "shortfall"):

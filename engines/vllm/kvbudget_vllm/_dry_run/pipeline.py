@@ -3,11 +3,14 @@
 import multiprocessing
 import os
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import cloudpickle
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
+from kvbudget import UnsupportedError
 from kvbudget.planning.emulated import Failure, Host, Job
 from kvbudget_vllm._dry_run.failures import StageError, explain
 from kvbudget_vllm._dry_run.stage import Report, Stage
@@ -42,7 +45,10 @@ class Pipeline:
                 return f"file://{os.devnull}", pipeline._place * pipeline._width, 0
 
             def _init_executor(self) -> None:
-                pipeline._stage.load(super()._init_executor)
+                pipeline._unanswered = list(pipeline._peers)
+                with pipeline._blaming_peers():
+                    pipeline._stage.load(super()._init_executor)
+                self.driver_worker.global_rank = self._distributed_args()[1]
                 pipeline._gather(pipeline._peers)
 
             def collective_rpc(
@@ -65,8 +71,19 @@ class Pipeline:
         if method == "initialize_from_config":
             self.worker_configs = args[0][:: self._width]
         self._ask(self._peers, method, args, kwargs)
-        own = self._stage.call(method, lambda: local(method, args=args, kwargs=kwargs)[0])
+        with self._blaming_peers():
+            own = self._stage.call(method, lambda: local(method, args=args, kwargs=kwargs)[0])
         return [each for each in (own, *self._gather(self._peers)) for _ in range(self._width)]
+
+    @contextmanager
+    def _blaming_peers(self) -> Iterator[None]:
+        """This stage may only have been waiting for one that failed."""
+        try:
+            yield
+        except UnsupportedError:
+            self._gather([peer for peer in self._peers if peer.poll()])
+            self._unanswered = list(self._peers)
+            raise
 
     def _ask(self, peers: list[Any], *call: Any) -> None:
         self._unanswered = list(peers)
@@ -75,13 +92,14 @@ class Pipeline:
 
     def _gather(self, peers: list[Any]) -> list[Any]:
         self._unanswered, answers = list(peers), []
-        for place, peer in enumerate(peers, 1):
+        for peer in peers:
             try:
                 answers.append(answer := cloudpickle.loads(peer.recv_bytes()))
             except (EOFError, OSError):
                 answer = Failure("shortfall", "its process died")
             if isinstance(answer, Failure):
-                raise StageError(answer._replace(message=f"stage {place}: {answer.message}"))
+                message = f"On pipeline stage {self._peers.index(peer) + 1}: {answer.message}"
+                raise StageError(answer._replace(message=message))
         self._unanswered = []
         return answers
 

@@ -16,6 +16,14 @@ from kvbudget_vllm._dry_run.pipeline import Pipeline
 from kvbudget_vllm._dry_run.results import Outcome, verdict
 
 
+class _Core(EngineCore):  # type: ignore[misc]
+    def _initialize_kv_caches(self, config: Any) -> Any:
+        """The scheduler, which is made next, would start its half of a connector."""
+        pool = super()._initialize_kv_caches(config)
+        config.kv_transfer_config = None
+        return pool
+
+
 def start(host: Host, job: Job) -> Verdict:
     outcome = Outcome(host=host, job=job, messages=_listen())
     pipeline = None
@@ -24,7 +32,7 @@ def start(host: Host, job: Job) -> Verdict:
         flags = configuring.read_flags(job)
         outcome.config, outcome.cards = configuring.make_config(host, job, flags, outcome.warnings)
         pipeline = Pipeline(host, job, outcome.config)
-        core = EngineCore(outcome.config, pipeline.executor_class(), False)
+        core = _Core(outcome.config, pipeline.executor_class(), False)
         outcome.pool = core.scheduler.kv_cache_config
     except Exception as error:
         traceback.print_exc()

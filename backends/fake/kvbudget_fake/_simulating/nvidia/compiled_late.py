@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -140,7 +141,9 @@ def _humming_device(device: Any) -> None:
 
 
 def _humming_kernels(operators: Any) -> None:
-    sys.modules["humming.ops.utils"].init_humming_launcher()
+    launching = sys.modules["humming.ops.utils"]
+    if hasattr(launching, "_get_precompiled_launcher_path"):  # Otherwise it would be compiled.
+        launching.init_humming_launcher()
     # Only through torch's operator are its results allocated in Python.
     vars(sys.modules["humming.ops.gemm"])["_should_use_torch_op"] = lambda _: True
     for kernel in sys.modules["humming.jit.runtime"].KernelRuntime.__subclasses__():
@@ -150,6 +153,7 @@ def _humming_kernels(operators: Any) -> None:
 
 def install(simulation: Simulation) -> None:
     _flashinfer(simulation)
+    os.environ["HUMMING_DISABLE_PARALLEL_BUILD"] = "1"
     simulation.on_import("cutlass.cute", _cute)
     simulation.on_import("tilelang", _tilelang)
     simulation.on_import("humming.utils.device", _humming_device)
