@@ -1,5 +1,6 @@
 """What an engine keeps on the host is never read here, and so need not take this machine's RAM."""
 
+import mmap
 from typing import Any
 
 import torch
@@ -7,8 +8,10 @@ import torch
 from kvbudget import MiB
 from kvbudget.planning.emulated import Simulation
 from kvbudget_fake._emulation import kernels, mode
+from kvbudget_fake._emulation.session import carrier_for
 
 _LARGE_BYTES = 16 * MiB
+_UNRESERVED = 0x4000  # MAP_NORESERVE
 
 
 def install(simulation: Simulation) -> None:
@@ -23,4 +26,17 @@ def install(simulation: Simulation) -> None:
         is_large = tensor.is_cpu and tensor.nbytes >= _LARGE_BYTES
         return mode._pinned(tensor) if is_large else pin(tensor)
 
+    def zeros(function: Any, *args: Any, **kwargs: Any) -> Any:
+        """The kernel's fresh pages hold zeros already."""
+        pinned, device = kwargs.pop("pin_memory", False), carrier_for(kwargs.pop("device", None))
+        if str(device) == "cpu" and kwargs.keys() <= {"dtype"}:
+            model = function(*args, **kwargs, device="meta")
+            if model.nbytes >= _LARGE_BYTES:
+                pages = mmap.mmap(-1, model.nbytes, mmap.MAP_PRIVATE | _UNRESERVED)
+                made = torch.frombuffer(pages, dtype=model.dtype).view(model.shape)
+                return mode._pinned(made) if pinned else made
+        made = function(*args, **kwargs, **{} if device is None else {"device": device})
+        return mode._pinned(made) if pinned else made
+
+    mode._HANDLERS[torch.zeros] = zeros
     kernels._download, mode._pin = download_small, pin_in_place

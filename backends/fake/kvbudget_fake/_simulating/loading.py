@@ -1,9 +1,12 @@
 """Keeping a real driver out of the process, and noticing libraries that fail to load."""
 
 import ctypes
+import gc
 import importlib._bootstrap
+import mmap
 import os
 import sys
+from collections.abc import Mapping
 from importlib.machinery import ExtensionFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -21,12 +24,33 @@ _KERNEL_PACKAGES = {
 
 
 def hide_drivers() -> None:
+    for name in _DRIVERS:
+        load_stub(name, {})
+
+
+def load_stub(name: str, addresses: Mapping[str, int]) -> None:
     """The loader takes a library that it already has for any later one of the same name."""
     machine, _ = elf.read_needs(Path(sys.executable))
-    for name in _DRIVERS:
-        descriptor = os.memfd_create(name)
-        os.write(descriptor, elf.write_library(name, machine, {}))
-        ctypes.CDLL(f"/proc/self/fd/{descriptor}", ctypes.RTLD_GLOBAL)
+    descriptor = os.memfd_create(name)
+    os.write(descriptor, elf.write_library(name, machine, addresses))
+    ctypes.CDLL(f"/proc/self/fd/{descriptor}", ctypes.RTLD_GLOBAL)
+
+
+def needed_libraries(path: Path) -> list[str]:
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        header = elf._HEADER.unpack_from(data)
+        sections = [
+            elf._SECTION.unpack_from(data, header[6] + n * elf._SECTION.size)
+            for n in range(header[12])
+        ]
+        starts = [
+            sections[link][4] + value
+            for _, kind, _, _, offset, size, link, *_ in sections
+            if kind == 6
+            for tag, value in elf._ENTRY.iter_unpack(data[offset : offset + size])
+            if tag == 1
+        ]
+        return [data[at : data.find(b"\0", at)].decode() for at in starts]
 
 
 def install(simulation: Simulation) -> None:
@@ -34,6 +58,8 @@ def install(simulation: Simulation) -> None:
     load = bootstrap._load_unlocked
 
     def noticing(spec: Any) -> ModuleType:
+        collects = gc.isenabled()
+        gc.disable()  # Importing makes millions of objects, and little garbage.
         try:
             module: ModuleType = load(spec)
         except Exception as error:
@@ -42,6 +68,9 @@ def install(simulation: Simulation) -> None:
                 reason = " ".join(str(error).split())[-160:]
                 simulation.remark(Remark("library", f"{spec.name} ({reason})"))
             raise
+        finally:
+            if collects:
+                gc.enable()
         return module
 
     bootstrap._load_unlocked = noticing

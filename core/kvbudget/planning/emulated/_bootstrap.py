@@ -34,13 +34,13 @@ def keep_bytecode_in(folder: str) -> None:
     beside_source = bytecode.cache_from_source
 
     def cache_from_source(source: Any, *args: Any, **kwargs: Any) -> str:
-        path = Path(beside_source(source, *args, **kwargs))
-        try:
-            if path.stat().st_mtime >= Path(source).stat().st_mtime:
-                return str(path)
+        path = beside_source(source, *args, **kwargs)
+        try:  # This runs for each of 10,000 modules, for which pathlib is too slow.
+            if os.stat(path).st_mtime >= os.stat(source).st_mtime:  # noqa: PTH116
+                return path
         except OSError:
             pass
-        return str(Path(folder, *path.absolute().parts[1:]))
+        return folder + os.path.abspath(path)  # noqa: PTH100
 
     bytecode.cache_from_source = cache_from_source
     sys.dont_write_bytecode = False

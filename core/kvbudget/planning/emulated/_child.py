@@ -68,7 +68,7 @@ def _prepare(setup: dict[str, Any], runner: Runner, pipes: tuple[IO[str], IO[str
         ) from None
     if not f"{release}.".replace("+", ".").replace("rc", ".rc").startswith(setup["release"]):
         raise InputError(f"{sys.executable} has {runner.distribution} {release}; drop --engine")
-    gc.disable()  # Importing makes millions of objects, and little garbage.
+    gc.disable()
     card = card_from(setup["card"])
     simulate = importlib.metadata.entry_points(group="kvbudget.simulations")["fake"].load()
     host = Host(
@@ -85,6 +85,6 @@ def _prepare(setup: dict[str, Any], runner: Runner, pipes: tuple[IO[str], IO[str
             runpy.run_path(path)
         except Exception as error:
             raise InputError(f"{path} failed with {type(error).__name__}: {error}") from None
-    gc.freeze()
+    gc.freeze()  # Engines collect garbage often, and what is imported stays.
     gc.enable()
     return host

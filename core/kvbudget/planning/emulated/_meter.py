@@ -107,24 +107,29 @@ class Meter:
         cache_bytes: int,
         cache_taken_bytes: int,
         padding_bytes: int,
+        graph_bytes: int,
         charged: Sequence[str],
+        charges_unused: bool,
         assumptions: Sequence[Assumption],
     ) -> Memory:
         """Divide the card. The cache, of which ``cache_taken_bytes`` exist, has ``cache_bytes``.
 
         ``padding_bytes`` more were allocated with it. It would shrink as the ``charged`` figures
-        grew; with none of those, its size was given.
+        grew; with none of those, its size was given. The graphs' figure has all that was taken
+        after the profile run, and at least ``graph_bytes``.
         """
         weights, allocated = self._weights_bytes, self._profiled.allocated_bytes or 0
         buffers = max(0, (self._loaded.allocated_bytes or 0) - weights)
         consumed = self._profiled.used_bytes - self._baseline.used_bytes
+        # A batch can use what the allocator holds unused, so some engines do not count that.
+        held = allocated if charges_unused else self._profiled.reserved_bytes or 0
         later = self._end.used_bytes - self._profiled.used_bytes - cache_taken_bytes - padding_bytes
         sizes = {
             "context": self._baseline.used_bytes,
             "weights": weights,
             "activations": max(0, self._peak() - weights - buffers),
-            "non_torch": max(0, consumed - allocated + buffers) + padding_bytes,
-            "graphs": max(0, later),
+            "non_torch": max(0, consumed - held + buffers) + padding_bytes,
+            "graphs": max(graph_bytes, later),
         }
         costs = {name: self._figure(name, nbytes, assumptions) for name, nbytes in sizes.items()}
         whole = added(*costs.values())

@@ -57,7 +57,8 @@ def install_ascend(installer: Installer, release: str) -> None:
     alone = [*own.pop("torch-npu", ()), *own.pop("torchvision", ())]
     own["triton-ascend"] = ["triton"]
     base = _without(_without(installer.requirements_of("vllm"), _UNUSED), _FOR_CUDA_ONLY)
-    installer.install(*_lines(base | own))
+    extras = [found[0] for line in _lines(base) if (found := re.match(r"[\w.-]+\[.*?\]", line))]
+    installer.install(*_lines(base | own), *extras)
     installer.install(*alone, alone=True)
 
 

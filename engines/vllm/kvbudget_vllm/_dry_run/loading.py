@@ -1,7 +1,9 @@
 """Importing vLLM, with the few changes that let one process stand for many."""
 
 import importlib
+import sys
 from contextlib import suppress
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,6 +17,20 @@ _USUAL_ON_CUDA = """
     vllm.v1.worker.gpu_worker vllm.v1.worker.gpu.model_runner vllm.entrypoints.cli.serve flashinfer
     vllm.model_executor.models.transformers vllm.v1.attention.backends.flash_attn
 """
+# Nothing is compiled, and importing these takes a tenth of the time.
+_ONLY_FOR_COMPILING = """
+    vllm.compilation.caching vllm.compilation.compiler_interface vllm.compilation.passes.pass_manager
+"""
+
+
+def _nothing(*_: object, **__: object) -> None:
+    pass
+
+
+def _placeholder(name: str) -> type:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return type(name, (), {})
 
 
 def load_vllm(host: Host, *, for_many: bool) -> None:
@@ -37,7 +53,7 @@ def load_vllm(host: Host, *, for_many: bool) -> None:
         state.GroupCoordinator.cpu_all_reduce_ = reduce_on_host
 
     def skip_queue(module: Any) -> None:
-        module.MessageQueue.create_from_process_group = staticmethod(lambda *_, **__: None)
+        module.MessageQueue.create_from_process_group = staticmethod(_nothing)
 
     def inspect_here(registry: Any) -> None:
         registry._run_in_subprocess = lambda function: function()
@@ -47,6 +63,11 @@ def load_vllm(host: Host, *, for_many: bool) -> None:
     on_import("vllm.distributed.parallel_state", join_ranks)
     on_import("vllm.distributed.device_communicators.shm_broadcast", skip_queue)
     on_import("vllm.model_executor.models.registry", inspect_here)
+    on_import("vllm.utils.jit_monitor", lambda module: setattr(module, "activate", _nothing))
+    if host.card.platform == "cuda":
+        for name in _ONLY_FOR_COMPILING.split():
+            sys.modules[name] = module = ModuleType(name)
+            vars(module)["__getattr__"] = _placeholder
     for name in "vllm.engine.arg_utils", "vllm.v1.engine.core":
         importlib.import_module(name)
     for name in _USUAL_ON_CUDA.split() if for_many and host.card.platform == "cuda" else ():

@@ -130,6 +130,8 @@ def _memory(outcome: Outcome, report: Report, block_cost: int) -> Memory:
         cache_taken_bytes=pool_bytes,
         padding_bytes=max(0, (report.tensor_bytes or 0) - pool_bytes) if outcome.pool else 0,
         charged=() if overridden or cache_config.kv_cache_memory_bytes else charged,
+        graph_bytes=report.graph_bytes,
+        charges_unused=report.charges_unused,
         assumptions=report.assumptions,
     )
 

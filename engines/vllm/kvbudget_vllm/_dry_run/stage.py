@@ -48,7 +48,9 @@ class Report(NamedTuple):
     requested_bytes: int | None
     available_bytes: int | None
     tensor_bytes: int | None
+    graph_bytes: int
     charges_graphs: bool
+    charges_unused: bool
     backends: list[str]
     assumptions: tuple[Assumption, ...]
     history: dict[str, Any] | None
@@ -60,7 +62,7 @@ class Stage:
         self._graphs = GraphSizes([], [])
         self._worker: Any = None
         self._available_bytes: int | None = None
-        self._communicators = 0
+        self._communicators = self._graph_bytes = 0
         self._has_multicast = self._is_estimating = self._charges_graphs = False
         if job.snapshot:
             host.simulation.record_history()
@@ -132,6 +134,8 @@ class Stage:
             tensor_bytes=_storage_bytes(getattr(self._runner, "kv_caches", ()))
             if cache is None
             else None,
+            graph_bytes=self._graph_bytes,
+            charges_unused=hasattr(self._worker, "total_consumed"),
             charges_graphs=self._charges_graphs or cache is not None,
             backends=[each.__name__ for each in backends],
             assumptions=self._host.assumptions(),
@@ -183,6 +187,7 @@ class Stage:
         if self._is_estimating:
             return nbytes
         self._meter.take(estimate := self._graphs_estimate())
+        self._graph_bytes = max(self._graph_bytes, (nbytes or 0) + estimate.bytes)
         return nbytes if nbytes is None else int(nbytes + estimate.bytes)
 
 

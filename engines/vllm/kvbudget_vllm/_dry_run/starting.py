@@ -1,5 +1,6 @@
 """Running vLLM's ``EngineCore`` to the end of its start-up."""
 
+import gc
 import logging
 import traceback
 from contextlib import suppress
@@ -31,6 +32,9 @@ def start(host: Host, job: Job) -> Verdict:
         host.begin("config")
         flags = configuring.read_flags(job)
         outcome.config, outcome.cards = configuring.make_config(host, job, flags, outcome.warnings)
+        # What exists by now holds none of a card's memory, so no collection need look at it again.
+        gc.freeze()
+        gc.freeze = gc.unfreeze = lambda: None
         pipeline = Pipeline(host, job, outcome.config)
         core = _Core(outcome.config, pipeline.executor_class(), False)
         outcome.pool = core.scheduler.kv_cache_config
