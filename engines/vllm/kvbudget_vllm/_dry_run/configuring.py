@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import re
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -9,9 +10,11 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+import kvbudget_vllm
 from kvbudget import GiB, InputError
 from kvbudget.planning import Assumption
-from kvbudget.planning.emulated import Host, Job
+from kvbudget.planning.emulated import Failure, Host, Job
+from kvbudget_vllm._dry_run.failures import FailureError
 
 _TOKENIZER_FILES = "tokenizer.json", "vocab.*", "*.model", "*.model.v*", "tekken.json", "*.tiktoken"
 _PROCESSOR_FILES = "*processor_config.json", "tekken.json"
@@ -33,12 +36,28 @@ _REPLACED = {
     "device_ids": None,
     "hf_token": None,
 }
+_MALFORMED = re.compile(r"invalid \w+ value|expected .* argument|ambiguous")
 _ONE_PROCESS_PER_RANK = "ray", "external_launcher"
 
 
 class _Parser(FlexibleArgumentParser):  # type: ignore[misc]
     def error(self, message: str) -> NoReturn:
-        raise InputError(f"vLLM does not take these flags: {message}")
+        """A flag or a value of another release is one that this release refuses."""
+        unknown = re.findall(r" (-[\w-]+)", message) if message.startswith("unrecognized") else []
+        if _MALFORMED.search(message) or not all(map(_is_of_some_release, unknown)):
+            raise InputError(f"vLLM does not take these flags: {message}")
+        raise FailureError(
+            Failure("refusal", " ".join(message.split()).partition(" For further")[0])
+        )
+
+
+def _is_of_some_release(typed: str) -> bool:
+    name = typed.replace("_", "-")
+    forms = {name, name.replace("--no-", "--")}
+    tables = [engine.flags for engine in (*kvbudget_vllm.engines, *kvbudget_vllm.ascend_engines)]
+    return any(
+        form in each.names() or f"{form} " in each.reasons for each in tables for form in forms
+    )
 
 
 def read_flags(job: Job) -> Any:

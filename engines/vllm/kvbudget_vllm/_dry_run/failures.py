@@ -9,15 +9,20 @@ _OUT_OF_ROOM = re.compile(
     r"|Free memory on device|out of memory|exceeds available Mamba cache",
     re.IGNORECASE,
 )
+_OUR_DOING = re.compile(
+    r"a dry run|skip.tokenizer.init|tokenizer (is|must)|load.format|\bdummy\b|offline|repository ID"
+    r"|No such file|\bnvcc\b|CUDA_HOME|CUDA toolkit",
+    re.IGNORECASE,
+)
 _ENGINE_PACKAGES = "vllm", "vllm_ascend"
 
 
-class StageError(Exception):
-    """Carries a later stage's failure to the first."""
+class FailureError(Exception):
+    """Carries a failure that has already been explained, such as a later stage's."""
 
 
 def explain(host: Host, error: BaseException) -> Failure:
-    if isinstance(error, StageError):
+    if isinstance(error, FailureError):
         failure: Failure = error.args[0]
         return failure
     remarks = host.simulation.remarks
@@ -30,6 +35,8 @@ def explain(host: Host, error: BaseException) -> Failure:
             "this model needs the Python code in its repository, which a pasted "
             "--trust-remote-code does not allow; if you trust it, add --run-model-code",
         )
+    if failure.kind == "refusal" and _OUR_DOING.search(failure.message):
+        failure = Failure("shortfall", f"vLLM needs what a dry run leaves out: {failure.message}")
     # While a batch runs, a check may fail because values and other ranks are made up.
     computing = host.phase in ("profile", "warm-up") and not isinstance(error, NotImplementedError)
     if failure.kind == "refusal" and computing:

@@ -12,7 +12,7 @@ from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
 from kvbudget import UnsupportedError
 from kvbudget.planning.emulated import Failure, Host, Job
-from kvbudget_vllm._dry_run.failures import StageError, explain
+from kvbudget_vllm._dry_run.failures import FailureError, explain
 from kvbudget_vllm._dry_run.stage import Report, Stage
 
 
@@ -99,7 +99,7 @@ class Pipeline:
                 answer = Failure("shortfall", "its process died")
             if isinstance(answer, Failure):
                 message = f"On pipeline stage {self._peers.index(peer) + 1}: {answer.message}"
-                raise StageError(answer._replace(message=message))
+                raise FailureError(answer._replace(message=message))
         self._unanswered = []
         return answers
 

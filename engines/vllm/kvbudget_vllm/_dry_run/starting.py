@@ -29,8 +29,9 @@ def start(host: Host, job: Job) -> Verdict:
     outcome = Outcome(host=host, job=job, messages=_listen())
     pipeline = None
     try:
-        host.begin("config")
+        host.begin("flags")
         flags = configuring.read_flags(job)
+        host.begin("config")
         outcome.config, outcome.cards = configuring.make_config(host, job, flags, outcome.warnings)
         # What exists by now holds none of a card's memory, so no collection need look at it again.
         gc.freeze()

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ import torch
 from kvbudget.planning.emulated import Remark, Simulation
 from kvbudget_fake._device.notices import unsupported
 
+_UNBUILT = Path("/never-built")
 _SIZE = re.compile(r"(size|bytes)\w*$")
 _ALLOCATES_FOR_ITSELF = re.compile(r"moe\w*\.(\w+\.)*(run_moe|trtllm_\w*moe)")
 
@@ -151,8 +153,30 @@ def _humming_kernels(operators: Any) -> None:
         kernel.prepare_kernels = lambda *_, **__: torch.zeros(4, dtype=torch.int64, device="cpu")
 
 
+def _extensions(builder: Any) -> None:
+    builder.load = builder.load_inline = lambda name, *_, **__: Kernel(name)
+
+
+def _modules_never_built(tvm_ffi: Any) -> None:
+    load = tvm_ffi.load_module
+    tvm_ffi.load_module = lambda path, *args, **kwargs: (
+        Kernel(Path(path).name) if Path(path).parent == _UNBUILT else load(path, *args, **kwargs)
+    )
+
+
+def _minimax_attention(cache: Any) -> None:
+    cache.Recipe.build = cache.Recipe.lookup = lambda recipe, *_: _UNBUILT / recipe.name
+
+
 def install(simulation: Simulation) -> None:
     _flashinfer(simulation)
+    major, minor = simulation.device.describe().compute_capability or (8, 0)
+    # Each would otherwise ask the driver, or look for this machine's own toolkit.
+    os.environ["CUTE_DSL_ARCH"] = f"sm_{major}{minor}{'a' * (major >= 9)}"
+    os.environ["CUDA_HOME"] = str(_UNBUILT)
+    simulation.on_import("torch.utils.cpp_extension", _extensions)
+    simulation.on_import("tvm_ffi", _modules_never_built)
+    simulation.on_import("vllm.third_party.fmha_sm100._jit_cache", _minimax_attention)
     os.environ["HUMMING_DISABLE_PARALLEL_BUILD"] = "1"
     simulation.on_import("cutlass.cute", _cute)
     simulation.on_import("tilelang", _tilelang)
