@@ -3,7 +3,9 @@
 from contextlib import ExitStack
 
 import torch.distributed as dist
-from vllm.v1.worker.worker_base import WorkerBase
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import AttentionSpec
+from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 import kvbudget
 from kvbudget.compat.vllm import MemorySnapshot, determine_available_memory
@@ -27,6 +29,17 @@ class Worker(WorkerBase):
     def load_model(self, **_):
         self.model_runner.load_model()
 
+    def get_kv_cache_layer_configs(self):
+        model, parallel = self.model_config, self.parallel_config
+        spec = AttentionSpec(
+            block_size=self.cache_config.block_size,
+            num_kv_heads=model.get_num_kv_heads(parallel),
+            head_size=model.get_head_size(),
+            dtype=model.dtype,
+        )
+        layers = range(*model.get_layers_start_end_indices(parallel))
+        return {f"layers.{each}.attn": FullAttentionManager.layer_config(spec) for each in layers}
+
     def determine_available_memory(self):
         return determine_available_memory(
             self.init_snapshot,
@@ -39,6 +52,10 @@ class Worker(WorkerBase):
     def initialize_from_config(self, kv_cache_config):
         with self.starting:  # Lets the next instance start once the cache is allocated.
             self.model_runner.initialize_kv_cache(kv_cache_config)
+
+    def compile_or_warm_up_model(self):
+        self.graph = self.card.capture_graph(self.model_runner.decode)
+        return CompilationTimes(language_model=0.0, encoder=0.0)
 
 
 class ModelRunner:

@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--engine-log", action="store_true", help="show the engine's own log")
     add("--run-model-code", action="store_true", help="run the Python in the model's repository")
     add("--rules", action="append", metavar="FILE", help="Python with rules for a fork's operators")
+    add("--all-graphs", action="store_true", help="capture every size, which takes minutes")
     add("--save", metavar="FILE", help="write a profile for `plan --profile`")
     add("--snapshot", metavar="FILE", help="write the history for PyTorch's memory viewer")
     add("--list-engines", action="store_true", help="list the environments that are kept")
@@ -59,6 +60,7 @@ def main(new_parser: NewParser, words: Sequence[str]) -> int:
                 offline=args.offline,
                 cold=args.compile_cache == "cold",
                 run_model_code=args.run_model_code,
+                all_graphs=args.all_graphs,
                 rules=args.rules or (),
                 save=args.save,
                 snapshot=args.snapshot,

@@ -27,6 +27,7 @@ def dry_run(
     advice: bool = True,
     environment: Mapping[str, str] | None = None,
     run_model_code: bool = False,
+    all_graphs: bool = False,
     rules: Sequence[StrPath] = (),
     save: StrPath | None = None,
     snapshot: StrPath | None = None,
@@ -40,7 +41,8 @@ def dry_run(
     The engine is the one installed for ``python``; or else the release that ``engine`` names, whose
     environment is built on first use; or else the present environment's. It gets ``args`` as they
     are, and then ``settings`` as flags. ``run_model_code`` lets it run the Python in the model's
-    repository. ``rules`` are files of ``kvbudget_fake.register_rule`` functions.
+    repository. ``all_graphs`` captures every size, and not only the largest. ``rules`` are files of
+    ``kvbudget_fake.register_rule`` functions.
 
     ``save`` and ``snapshot`` are files to write: a ``Profile``, and one for PyTorch's memory
     viewer. ``progress`` is told of each phase, and ``log`` of each line of the engine's output.
@@ -67,6 +69,7 @@ def dry_run(
         advice=advice,
         environment=os.environ if environment is None else environment,
         run_model_code=run_model_code,
+        all_graphs=all_graphs,
         rules=rules,
         save=save,
         snapshot=snapshot,

@@ -81,10 +81,14 @@ class Advice:
 
 @attrs.frozen(kw_only=True)
 class Assumption:
-    """Something that a dry run could not know, and by how much it widens a figure of ``Memory``."""
+    """Something that a dry run could not know, and what it does to a figure of ``Memory``.
+
+    It adds ``bytes`` to the figure, and widens its range by the other two.
+    """
 
     text: str
     figure: str = "activations"
+    bytes: int = 0
     below_bytes: int = 0
     above_bytes: int = 0
 

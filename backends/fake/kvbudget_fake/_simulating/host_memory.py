@@ -5,17 +5,30 @@ from typing import Any
 
 import torch
 
-from kvbudget import MiB
+from kvbudget import GiB, MiB
 from kvbudget.planning.emulated import Simulation
 from kvbudget_fake._emulation import kernels, mode
 from kvbudget_fake._emulation.session import carrier_for
 
 _LARGE_BYTES = 16 * MiB
+_SERVER_BYTES = 2048 * GiB
 _UNRESERVED = 0x4000  # MAP_NORESERVE
+
+
+def _describe_host(psutil: Any, device: Any) -> None:
+    """Engines size buffers by the host's memory, which on some cards is the card's too."""
+    real, is_unified = psutil.virtual_memory, device.describe().unified_memory
+
+    def virtual_memory() -> Any:
+        free, total = device.mem_get_info() if is_unified else (_SERVER_BYTES, _SERVER_BYTES)
+        return real()._replace(total=total, available=free, free=free, used=total - free)
+
+    psutil.virtual_memory = virtual_memory
 
 
 def install(simulation: Simulation) -> None:
     """A large host tensor takes no memory until it is written."""
+    simulation.on_import("psutil", lambda psutil: _describe_host(psutil, simulation.device))
     download, pin = kernels._download, mode._pin
 
     def download_small(target: torch.Tensor, source: Any) -> None:

@@ -32,6 +32,7 @@ class Job:
     cold: bool
     advice: bool
     run_model_code: bool
+    all_graphs: bool
     snapshot: bool
 
 

@@ -9,6 +9,7 @@ import attrs
 from kvbudget._errors import DeviceOutOfMemoryError
 from kvbudget._profile import Profile
 from kvbudget._records import Snapshot
+from kvbudget._units import format_size
 from kvbudget.planning._contract import Request
 from kvbudget.planning._estimates import added, estimate_context, known
 from kvbudget.planning._records import Assumption, Figure, Memory
@@ -27,11 +28,10 @@ class Meter:
         self._device: Any = host.simulation.device
         request = Request(model="", card=host.card, measured=host.measured)
         self._total = known(host.card.total_bytes, "measured" if host.measured else "given")
-        self._estimates = {"context": estimate_context(request, 1)}
+        self._estimates: dict[tuple[str, str], Figure] = {}
+        self._step, self._peak_bytes, self._weights_bytes = "context", 0, 0
+        self.take("the context", estimate_context(request, 1))
         self._baseline = self._loaded = self._profiled = self._end = self._read()
-        self._device.malloc(max(0, self._estimates["context"].bytes - self._baseline.used_bytes))
-        self._peak_bytes = self._weights_bytes = 0
-        self._step = "context"
         self._watch = self._device.before_reset(self._note_peak)
         self._watch.__enter__()
         self._counts_peaks = True
@@ -40,7 +40,7 @@ class Meter:
     def has_profile(self) -> bool:
         return self._step == "graphs"
 
-    def take(self, estimate: Figure) -> None:
+    def take(self, subject: str, estimate: Figure) -> None:
         """Take memory outside the allocator, which counts towards the step that is under way."""
         try:
             self._device.malloc(estimate.bytes)
@@ -48,7 +48,20 @@ class Meter:
             # Only an estimate says that this is needed, so it gets what the allocator can spare.
             self._device.empty_cache()
             self._device.malloc(estimate.bytes)
-        self._estimates[self._step] = added(self._estimates.get(self._step, _NOTHING), estimate)
+        key = subject, self._step
+        self._estimates[key] = added(self._estimates.get(key, _NOTHING), estimate)
+
+    def assumptions(self) -> Iterator[Assumption]:
+        """Give one for each estimate that was taken."""
+        for (subject, figure), estimate in self._estimates.items():
+            if estimate.high > estimate.low:
+                yield Assumption(
+                    text=f"Estimated for {subject}: {format_size(estimate.bytes)}.",
+                    figure=figure,
+                    bytes=estimate.bytes,
+                    below_bytes=estimate.bytes - estimate.low,
+                    above_bytes=estimate.high - estimate.bytes,
+                )
 
     def baseline(self, free_bytes: int | None = None) -> None:
         """``free_bytes`` is the engine's own reading, if it has allocated more since."""
@@ -131,7 +144,10 @@ class Meter:
             "non_torch": max(0, consumed - held + buffers) + padding_bytes,
             "graphs": max(graph_bytes, later),
         }
-        costs = {name: self._figure(name, nbytes, assumptions) for name, nbytes in sizes.items()}
+        costs = {
+            name: _figure(nbytes, [each for each in assumptions if each.figure == name])
+            for name, nbytes in sizes.items()
+        }
         whole = added(*costs.values())
         spare = self._total.bytes - whole.bytes - cache_bytes
         return Memory(
@@ -143,14 +159,6 @@ class Meter:
             else known(cache_bytes, "given"),
             headroom=_what_is_left(spare, [costs[name] for name in costs if name not in charged]),
         )
-
-    def _figure(self, name: str, nbytes: int, assumptions: Sequence[Assumption]) -> Figure:
-        estimate = self._estimates.get(name, _NOTHING)
-        own = [each for each in assumptions if each.figure == name]
-        below = estimate.bytes - estimate.low + sum(each.below_bytes for each in own)
-        above = estimate.high - estimate.bytes + sum(each.above_bytes for each in own)
-        low = max(0, nbytes - below)
-        return Figure(bytes=nbytes, low=low, high=nbytes + above, basis=estimate.basis)
 
     def _peak(self) -> int:
         return self._profiled.peak_allocated_bytes or 0
@@ -174,3 +182,12 @@ def _what_is_left(nbytes: int, costs: Sequence[Figure]) -> Figure:
     low = nbytes - sum(each.high - each.bytes for each in costs)
     high = nbytes + sum(each.bytes - each.low for each in costs)
     return Figure(bytes=nbytes, low=low, high=high, basis="emulated")
+
+
+def _figure(nbytes: int, assumptions: Sequence[Assumption]) -> Figure:
+    return Figure(
+        bytes=nbytes,
+        low=max(0, nbytes - sum(each.below_bytes for each in assumptions)),
+        high=nbytes + sum(each.above_bytes for each in assumptions),
+        basis="estimated" if any(each.bytes for each in assumptions) else "emulated",
+    )

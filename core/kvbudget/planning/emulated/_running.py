@@ -27,7 +27,13 @@ from kvbudget.planning.emulated._contract import Job, Runner
 from kvbudget.planning.emulated._environments import using_environment
 from kvbudget.planning.emulated._models import ModelStore
 from kvbudget.planning.emulated._outputs import check_snapshot_destination
-from kvbudget.planning.emulated._session import EngineProcess, Session, find_python, without_secrets
+from kvbudget.planning.emulated._session import (
+    EngineProcess,
+    Session,
+    find_python,
+    waiting_guards,
+    without_secrets,
+)
 from kvbudget.planning.emulated._wire import verdict_from
 from kvbudget.protocols import Device
 
@@ -50,6 +56,7 @@ class Order:
     cold: bool = True
     advice: bool = True
     run_model_code: bool = False
+    all_graphs: bool = False
     rules: Sequence[StrPath] = ()
     save: StrPath | None = None
     snapshot: StrPath | None = None
@@ -101,6 +108,7 @@ def run(order: Order, session: Session | None = None) -> Verdict:
             "suggestion": engine.name,
             "card": card,
             "measured": measured,
+            "guards": waiting_guards(),
             "for_many": session is not None,
             "rules": [str(Path(each).absolute()) for each in order.rules],
             "variables": {**variables, **_VARIABLES, **runner.variables(variables)},
@@ -141,6 +149,7 @@ def _converse(order: Order, process: EngineProcess, models: ModelStore, *, last:
         cold=order.cold,
         advice=order.advice,
         run_model_code=order.run_model_code,
+        all_graphs=order.all_graphs,
         snapshot=order.snapshot is not None,
     )
     order.progress(phase := "import")

@@ -20,6 +20,7 @@ from typing import IO, Any, Self
 import psutil
 
 from kvbudget._errors import InputError, UnsupportedError
+from kvbudget._sharing.startup_lock import FOLDER_VARIABLE as LOCKS_VARIABLE
 from kvbudget._units import GiB, format_size
 from kvbudget.planning.emulated._environments import cache_folder
 from kvbudget.planning.emulated._wire import send
@@ -167,6 +168,13 @@ def without_secrets(variables: Mapping[str, str]) -> dict[str, str]:
     return {name: variables[name] for name in variables if not _SECRET.search(name)}
 
 
+def waiting_guards() -> list[str]:
+    """Give the folders in which ``memory_guard`` awaits a ``memory_section`` of a descendant."""
+    this, temporary = psutil.Process(), Path(tempfile.gettempdir())
+    patterns = [f"kvbudget-guard-{each.pid}-*" for each in (this, *this.parents())]
+    return sorted(str(found) for pattern in patterns for found in temporary.glob(pattern))
+
+
 def find_python(path: str | os.PathLike[str]) -> str:
     """Take an interpreter, its name, or its environment's folder. A link must not be followed."""
     given = os.path.expanduser(path)  # noqa: PTH111 (pathlib raises for an unknown user)
@@ -187,6 +195,9 @@ def _with_places(setup: dict[str, Any], folder: Path) -> dict[str, Any]:
     places = {"HOME": folder / "home", "TMPDIR": folder / "tmp", "PATH": folder / "bin"}
     for place in places.values():
         place.mkdir()
+    places[LOCKS_VARIABLE] = folder / "locks"
+    for guard in map(Path, setup["guards"]):
+        (places["TMPDIR"] / guard.name).symlink_to(guard)
     # Libraries take their caches' folders from such variables, and otherwise from the home.
     moved = re.compile(r"^XDG_|_(CACHE|DIR|ROOT|BASE|HOME)$|CACHE_PATH$|^TE?MP$")
     variables = {
@@ -199,7 +210,7 @@ def _with_places(setup: dict[str, Any], folder: Path) -> dict[str, Any]:
         "bytecode": str(bytecode),
         "folder": str(folder),
         # Python's own locks between processes are files in /dev/shm.
-        "writable": [str(folder), str(bytecode), "/dev/shm"],
+        "writable": [str(folder), str(bytecode), "/dev/shm", *setup["guards"]],
         "variables": variables | {name: str(place) for name, place in places.items()},
     }
 

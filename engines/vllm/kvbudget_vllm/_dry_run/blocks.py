@@ -48,7 +48,8 @@ def describe(config: Any, pool: Any, block_cost: int, printed_tokens: int | None
     ]
     others = [g for g in pool.kv_cache_groups if all(g is not each for each in recurrent)]
     sizes = [getattr(each, "kv_cache_spec", each).block_size for each in others]
-    longest = max(length, model.get_and_verify_max_len(None))
+    with mock.patch("vllm.config.model.logger"):  # It would log that this length is in use.
+        longest = max(length, model.get_and_verify_max_len(None))
     concurrency, spare = blocks / admitted if admitted else 0.0, blocks - _NULL_BLOCKS - admitted
     return Cache(
         block_size=min(sizes, default=config.cache_config.block_size or 0),

@@ -44,21 +44,24 @@ def _query_length(config: Any) -> int:
     return 1 + (speculation.num_speculative_tokens or 0) if speculation else 1
 
 
-def keep_largest_graphs(config: Any) -> GraphSizes:
-    """They set the size of the graphs' pool. The others would cost only time here."""
+def graph_sizes(config: Any) -> GraphSizes:
     compilation = config.compilation_config
     tokens = getattr(compilation, "prefill_cudagraph_capture_token_sizes", None)
     requests = getattr(compilation, "decode_cudagraph_capture_request_sizes", None)
-    sizes = GraphSizes(
+    return GraphSizes(
         list(tokens or compilation.cudagraph_capture_sizes or ()), list(requests or ())
     )
+
+
+def keep_largest_graphs(config: Any) -> None:
+    """They set the size of the graphs' pool. The others would cost mostly time here."""
+    compilation = config.compilation_config
     sequences = config.scheduler_config.max_num_seqs
     for name, listed in vars(compilation).items():
         if "cudagraph_capture" in name and type(listed) is list and listed:
             limit = sequences * (1 if "request" in name else _query_length(config))
             decoding = [each for each in listed if each <= limit]
             listed[:] = sorted({max(listed), *decoding[-1:]})
-    return sizes
 
 
 class Compiler:

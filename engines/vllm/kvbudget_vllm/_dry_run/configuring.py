@@ -18,6 +18,7 @@ from kvbudget_vllm._dry_run.failures import FailureError
 
 _TOKENIZER_FILES = "tokenizer.json", "vocab.*", "*.model", "*.model.v*", "tekken.json", "*.tiktoken"
 _PROCESSOR_FILES = "*processor_config.json", "tekken.json"
+_QUANTIZATION_FILES = "hf_quant_config.json", "quant_model_description.json"
 # Whatever their values, the rank that is started here is the first of the first node.
 _REPLACED = {
     "load_format": "dummy",
@@ -36,7 +37,7 @@ _REPLACED = {
     "device_ids": None,
     "hf_token": None,
 }
-_MALFORMED = re.compile(r"invalid \w+ value|expected .* argument|ambiguous")
+_MALFORMED = re.compile(r"invalid \w+ value|: expected .* argument|ambiguous")
 _ONE_PROCESS_PER_RANK = "ray", "external_launcher"
 
 
@@ -115,6 +116,11 @@ def make_config(host: Host, job: Job, flags: Any, warnings: list[str]) -> tuple[
         _leave_towers_idle(host)
     context = UsageContext.LLM_CLASS if job.offline else UsageContext.OPENAI_API_SERVER
     config = AsyncEngineArgs.from_cli_args(flags).create_engine_config(context)
+    if config.model_config.quantization is None and _has_any(flags.model, _QUANTIZATION_FILES):
+        warnings.append(
+            "vLLM takes this model for unquantized, though a file beside its config describes a "
+            "quantization; check that the files are complete, or give --quantization."
+        )
     cards = config.parallel_config.world_size * config.parallel_config.data_parallel_size
     _as_first_rank(config)
     config.parallel_config.disable_custom_all_reduce = True

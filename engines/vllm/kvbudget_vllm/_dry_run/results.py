@@ -40,7 +40,6 @@ class Outcome:
 
 def verdict(outcome: Outcome) -> Verdict:
     host, reports = outcome.host, outcome.reports
-    assumed = [each for report in reports for each in report.assumptions] or host.assumptions()
     chosen = [found[1] for found in map(_CHOICE.match, outcome.messages) if found]
     chosen = [each.partition(" ")[2] for each in chosen]
     common: dict[str, Any] = {
@@ -51,13 +50,13 @@ def verdict(outcome: Outcome) -> Verdict:
         "backends": tuple(
             dict.fromkeys([*(b for each in reports for b in each.backends), *chosen])
         ),
-        "assumptions": tuple(dict.fromkeys(assumed)),
         "warnings": (*dict.fromkeys(outcome.warnings), *_unloaded(host)),
     }
     measured = bool(reports) and all(each.meter.has_profile for each in reports)
     costs = [blocks.block_bytes(each) for each in outcome.worker_configs] or [0] * len(reports)
     memories = [_memory(outcome, *each) for each in zip(reports, costs, strict=False) if measured]
     tightest = min(range(len(memories)), key=lambda at: _room(outcome, at, costs), default=None)
+    common["assumptions"] = reports[tightest or 0].assumptions if reports else host.assumptions()
     profile = None if tightest is None else reports[tightest].meter.profile(_labels(outcome))
     host.keep(profile, [each.history for each in reports if each.history])
     if outcome.failure:

@@ -8,14 +8,14 @@ import torch
 from vllm import envs
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from kvbudget.planning import Assumption
+from kvbudget.planning import Assumption, Figure
 from kvbudget.planning.emulated import Host, Job, Meter
 from kvbudget.planning.toolkit import (
     around,
     estimate_graphs,
     estimate_non_torch,
 )
-from kvbudget_vllm._dry_run.compiling import Compiler, GraphSizes, keep_largest_graphs
+from kvbudget_vllm._dry_run.compiling import Compiler, GraphSizes, graph_sizes, keep_largest_graphs
 from kvbudget_vllm._dry_run.weights import use_dummy_weights
 
 _PHASES = {
@@ -23,6 +23,7 @@ _PHASES = {
     "initialize_from_config": "cache",
     "compile_or_warm_up_model": "warm-up",
 }
+_FUSION_BUFFERS = 3
 _FLASHINFER_ALL_REDUCE = "VLLM_ALLREDUCE_USE_FLASHINFER"
 
 
@@ -31,9 +32,9 @@ def estimate_communicator(card: Any, *, first: bool) -> Any:
     return around(nbytes, nbytes / 2, nbytes / 2)
 
 
-def estimate_multicast(card: Any) -> Any:
-    nbytes = 1536 << 20 if (card.compute_capability or (0,))[0] in (9, 10) else 0
-    return around(nbytes, nbytes, nbytes / 4)
+def estimate_multicast(card: Any, buffers: int) -> Any:
+    nbytes = buffers * 512 << 20 if (card.compute_capability or (0,))[0] in (9, 10) else 0
+    return around(nbytes, nbytes, nbytes / buffers)
 
 
 class Report(NamedTuple):
@@ -70,6 +71,7 @@ class Stage:
         host.simulation.on_communicator(self._add_communicator)
         use_dummy_weights(host, config)
         Compiler(host, config, self._meter, cold=job.cold).on_compile = self._compiled
+        self._exchanges_over_nvlink = _replace_nvlink_exchange(config)
         # FlashInfer's all-reduce shares memory between processes, so only its workspace is taken.
         self._reduces_by_flashinfer = getattr(envs, _FLASHINFER_ALL_REDUCE, False)
         os.environ[_FLASHINFER_ALL_REDUCE] = "0"
@@ -88,9 +90,15 @@ class Stage:
         WorkerWrapperBase.init_device = and_mark
         self._host.begin("device")
         start_worker()
-        self._graphs = keep_largest_graphs(self._config)  # Loading a drafter checks them again.
+        self._graphs = graph_sizes(self._config)
+        if not self._job.all_graphs:  # Only now, since loading a drafter checks them again.
+            keep_largest_graphs(self._config)
         self._meter.loaded(getattr(self._runner, "model_memory_usage", None))
-        self._meter.take(estimate_non_torch(self._host.card, 1))
+        self._meter.take("kernels and library handles", estimate_non_torch(self._host.card, 1))
+        if self._exchanges_over_nvlink:
+            self._meter.take(
+                "FlashInfer's exchange between experts", _exchange_buffers(self._config)
+            )
         self._wrap("profile_cudagraph_memory", self._estimate_graphs)
         self._wrap("capture_model", self._capture_graphs)
 
@@ -102,7 +110,7 @@ class Stage:
         if phase == "cache":
             self._meter.profiled()  # A model that has no cache has no profile run.
         if phase == "warm-up" and self._reduces_by_flashinfer:
-            self._add_multicast()
+            self._add_multicast(1)
         result = run()
         if phase == "profile":
             self._meter.profiled()
@@ -138,7 +146,7 @@ class Stage:
             charges_unused=hasattr(self._worker, "total_consumed"),
             charges_graphs=self._charges_graphs or cache is not None,
             backends=[each.__name__ for each in backends],
-            assumptions=self._host.assumptions(),
+            assumptions=(*self._meter.assumptions(), *self._host.assumptions()),
             history=self._host.simulation.history() if self._job.snapshot else None,
         )
 
@@ -154,17 +162,19 @@ class Stage:
             setattr(self._runner, name, lambda *a, **k: wrapper(lambda: method(*a, **k)))
 
     def _add_communicator(self) -> None:
-        self._meter.take(estimate_communicator(self._host.card, first=not self._communicators))
+        self._meter.take(
+            "communicators", estimate_communicator(self._host.card, first=not self._communicators)
+        )
         self._communicators += 1
 
     def _compiled(self) -> None:
         if getattr(self._config.compilation_config.pass_config, "fuse_allreduce_rms", False):
-            self._add_multicast()
+            self._add_multicast(_FUSION_BUFFERS)
 
-    def _add_multicast(self) -> None:
+    def _add_multicast(self, buffers: int) -> None:
         if not self._has_multicast and self._config.parallel_config.tensor_parallel_size > 1:
             self._has_multicast = True
-            self._meter.take(estimate_multicast(self._host.card))
+            self._meter.take("all-reduce buffers", estimate_multicast(self._host.card, buffers))
 
     def _graphs_estimate(self) -> Any:
         count = self._graphs.count(self._config)
@@ -186,9 +196,31 @@ class Stage:
         nbytes = capture()
         if self._is_estimating:
             return nbytes
-        self._meter.take(estimate := self._graphs_estimate())
+        self._meter.take("captured graphs", estimate := self._graphs_estimate())
         self._graph_bytes = max(self._graph_bytes, (nbytes or 0) + estimate.bytes)
         return nbytes if nbytes is None else int(nbytes + estimate.bytes)
+
+
+def _replace_nvlink_exchange(config: Any) -> bool:
+    """It maps other ranks' memory. Gathering every rank's tokens gives experts the same batch."""
+    drafter = getattr(config.speculative_config, "draft_parallel_config", None)
+    parallel = config.parallel_config
+    if not (parallel.all2all_backend or "").startswith(("flashinfer_nvlink", "flashinfer_all2all")):
+        return False
+    for each in filter(None, (parallel, drafter)):
+        each.all2all_backend = "allgather_reducescatter"
+    return bool(parallel.enable_expert_parallel and parallel.data_parallel_size > 1)
+
+
+def _exchange_buffers(config: Any) -> Figure:
+    """There is room for a batch from each rank: as sent, in 4 to 16 bits, and as returned, in 16."""
+    ranks = config.parallel_config.data_parallel_size * config.parallel_config.tensor_parallel_size
+    values = (
+        ranks
+        * config.scheduler_config.max_num_batched_tokens
+        * config.model_config.get_hidden_size()
+    )
+    return around(3 * values, values, values)
 
 
 def _storage_bytes(caches: Any) -> int | None:

@@ -1,0 +1,112 @@
+"""The public start-up logs of the reference data, as questions for `plan` and `dry_run`."""
+
+import json
+import re
+import runpy
+import sys
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+from kvbudget import GiB
+from kvbudget.cards import find_card, list_cards
+from kvbudget_fake import FakeDevice
+
+# Logs that name no card of the catalogue, by their totals in GiB, with one of the same generation.
+LIKE = {6.0: "l4", 7.65: "a10", 8.0: "a10", 23.55: "rtx-3090", 61.27: "ascend-910b-64gb"}
+
+
+class Log(NamedTuple):
+    """``figures`` are in GiB. ``source`` is the repository, or else the logs' one machine."""
+
+    name: str
+    source: str
+    engine: str
+    release: tuple
+    model: str
+    card: object
+    total_gib: float | None
+    args: list
+    variables: dict
+    options: dict
+    figures: dict
+
+    @property
+    def kv_gib(self):
+        return self.figures["final_kv_gib"] or self.figures["kv_gib"]
+
+    def device(self, card=None):
+        card = card or self.card
+        total = int(self.total_gib * GiB) if self.total_gib else card.total_bytes
+        context = min(card.context_bytes or 0, total // 16)
+        return FakeDevice(
+            total, allocator=card.allocator or "cuda", card=card, context_bytes=context
+        )
+
+
+def read_logs(shared, folder):
+    """Configs that the logs carry, and stand-in processors, are written under ``folder``."""
+    files = "startup-logs.jsonl", "startup-logs-many-releases.jsonl"
+    rows = [json.loads(line) for name in files for line in (shared / "data" / name).open()]
+    return [_log(row, shared, Path(folder, row["id"])) for row in rows]
+
+
+def _log(row, shared, folder):
+    row = row | {"note": row["note"] or ""}
+    version = row["version"] or re.search(r"0\.\d+[.\d]*", row["note"] + " 0.30")[0].rstrip(".")
+    args, variables = list(row["args"]), {}
+    if "FlashInfer sampler off" in row["note"]:
+        variables["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
+    if "fuse_allreduce_rms=False" in row["note"] and "--enforce-eager" not in args:
+        args += ["--compilation-config", '{"pass_config": {"fuse_allreduce_rms": false}}']
+    machine = f"{version} on {row['device_total_gib']:.0f} GiB" if "config" in row else None
+    return Log(
+        name=row["id"],
+        source=machine or row["source"]["repo"],
+        engine=row["engine"],
+        release=tuple(map(int, re.match(r"[\d.]*\d", version)[0].split(".")))[:3],
+        model=str(_model(row, shared, folder)),
+        card=_card(row),
+        total_gib=row["device_total_gib"],
+        args=args,
+        variables=variables,
+        options={
+            "offline": row["entry"] == "offline",
+            "compile_cache": row["compile_cache"] or "cold",
+        },
+        figures=row,
+    )
+
+
+def _card(row):
+    total = row["device_total_gib"]
+    if name := row.get("card") or LIKE.get(total):
+        return find_card("h100-pcie" if "H100 PCIe" in row["note"] else name)
+    if "H100" in (row.get("device") or ""):
+        return find_card("h100-80gb")
+    return min(list_cards(), key=lambda card: abs(card.total_bytes - total * GiB))
+
+
+def _model(row, shared, folder):
+    if "config" in row:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(row["config"]))
+        return folder
+    return with_processor(shared, shared / "data" / row["model"], folder)
+
+
+def with_processor(shared, model, folder):
+    """The reference data has no processor files, but scripts that make them for some families."""
+    kind = json.loads((model / "config.json").read_text())["model_type"]
+    makers = {
+        "gemma3": "engine-on-fake",
+        "qwen3_5": "engine-on-fake",
+        "qwen2_5_vl": "ascend-on-fake",
+    }
+    if kind not in makers:
+        return model
+    script = shared / "prototypes" / makers[kind] / "stub_processor.py"
+    if not (folder / "tokenizer.json").exists():
+        with mock.patch.object(sys, "argv", [str(script), str(model), str(folder)]):
+            runpy.run_path(str(script))
+    return folder
