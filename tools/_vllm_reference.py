@@ -1,66 +1,63 @@
 """vLLM's own answer for a model and a cache size, with no accelerator and no weights.
 
-vLLM's argument handling, model classes (on the meta device), cache planning and block allocator
-all run for real. The platform, the process groups and the executor are stand-ins. Works with vLLM
-0.33.0 and 0.35.0.
+vLLM's argument handling, its CUDA or ROCm platform, its choice of attention backend, its model
+classes (on the meta device), cache planning and block allocator all run for real. The card, the
+kernels, the process groups and the executor are stand-ins. Works with vLLM 0.33 to 0.36.
 """
 
+import gc
 import json
 import os
 import sys
-import tempfile
 import time
+import traceback
+from collections.abc import Callable
 from typing import Any
 from unittest.mock import MagicMock
 
-_scratch = tempfile.TemporaryDirectory()
-# Without the first three, vLLM probes the network and reports its use.
-os.environ.update(
-    VLLM_HOST_IP="127.0.0.1",
-    VLLM_NO_USAGE_STATS="1",
-    HF_HUB_OFFLINE="1",
-    VLLM_LOGGING_LEVEL="ERROR",
-    VLLM_USE_V2_MODEL_RUNNER="1",
-    VLLM_CACHE_ROOT=_scratch.name,
-)
-
-_CARD_BYTES = {"h100-80gb": 80 << 30, "l4": 22 << 30}
+from _vllm_platform import install_platform
 
 
 class Reference:
-    def __init__(self) -> None:
+    """vLLM reads some of a card's facts as it is imported, so a process has one card."""
+
+    def __init__(self, card: str) -> None:
+        install_platform(card)
         import vllm
+        import vllm.v1.engine.core
+        import vllm.v1.worker.gpu.attn_utils
 
-        self.engine = "vllm-" + vllm.__version__.rpartition(".")[0]
-        self._card = "l4"
-        self._has_layer_configs = self.engine != "vllm-0.33"
-        self._install_platform()
+        self.engine = "vllm-" + ".".join(vllm.__version__.split(".")[:2])
 
-    def answer(self, folder: str, card: str, settings: dict[str, Any]) -> dict[str, Any]:
+    def verdict(
+        self, folder: str, settings: dict[str, Any], environment: dict[str, str]
+    ) -> dict[str, Any]:
+        """The answer, or why vLLM refuses. A child process asks, since vLLM keeps its choices."""
+        _import_model(folder)
+        gc.freeze()
+        return _in_child(lambda: os.environ.update(environment) or self.answer(folder, settings))
+
+    def answer(self, folder: str, settings: dict[str, Any]) -> dict[str, Any]:
         """The context length, the cache as vLLM prints it, and the parameters on each stage."""
         from vllm.config import set_current_vllm_config
         from vllm.engine.arg_utils import EngineArgs
+        from vllm.platforms import current_platform
         from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.core import EngineCore
 
-        self._card = card
-        config = EngineArgs(
-            model=folder,
-            skip_tokenizer_init=True,
-            load_format="dummy",
-            enforce_eager=True,
-            distributed_executor_backend="mp",
-            **settings,
-        ).create_engine_config(UsageContext.OPENAI_API_SERVER)
+        fixed = {"skip_tokenizer_init": True, "load_format": "dummy", "enforce_eager": True}
+        arguments = EngineArgs(model=folder, distributed_executor_backend="mp", **fixed | settings)
+        config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+        current_platform.check_if_supports_dtype(config.model_config.dtype)
         stage_count = config.parallel_config.pipeline_parallel_size
         with set_current_vllm_config(config):
-            parameters, layers, layouts = zip(*self._build_stages(config), strict=True)
-            block_size = config.cache_config.block_size  # As logged; the core then changes it.
+            parameters, layers, layouts, backends = zip(*_build_stages(config), strict=True)
+            block_size = config.cache_config.block_size  # The core lowers it to any group's.
             executor = MagicMock()
             executor.get_kv_cache_specs.return_value = list(layers)
             # Where stages disagree on the block size, 0.35 settles it and asks them again.
             executor.get_kv_cache_layer_configs.side_effect = lambda: (
-                [self._build_stage(config, stage)[1] for stage in range(stage_count)]
+                [_build_stage(config, stage)[1] for stage in range(stage_count)]
                 if executor.set_mamba_block_size.called
                 else list(layers)
             )
@@ -70,7 +67,7 @@ class Reference:
             pool = EngineCore._initialize_kv_caches(MagicMock(model_executor=executor), config)
         printed = config.cache_config
         cache = {
-            "block_size": block_size,
+            "block_size": block_size if config.model_config.is_hybrid else printed.block_size,
             "num_blocks": pool.num_blocks,
             "kv_tokens": printed.kv_cache_size_tokens,
             "max_concurrency": round(printed.kv_cache_max_concurrency, 4),
@@ -80,91 +77,81 @@ class Reference:
             cache["resident_requests"] = _resident_requests(config, pool)
         return {
             "max_model_len": config.model_config.max_model_len,
+            "backends": sorted(set().union(*backends)),
             "cache": cache,
             "parameter_bytes": list(parameters),
         }
 
-    def _install_platform(self) -> None:
-        import vllm.platforms
-        from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
 
-        def backend(_selected: Any, attn_selector_config: Any, *_: Any, **__: Any) -> str:
-            from vllm.v1.attention.backends.registry import AttentionBackendEnum
+def _in_child(ask: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """vLLM and transformers refuse with a few errors. Any other may be a gap in the stand-ins."""
+    from huggingface_hub.errors import StrictDataclassError
 
-            name = "TRITON_MLA" if attn_selector_config.use_mla else "TRITON_ATTN"
-            return AttentionBackendEnum[name].get_path()
+    reader, writer = os.pipe()
+    if child := os.fork():
+        os.close(writer)
+        with os.fdopen(reader) as pipe:
+            text = pipe.read()
+        os.waitpid(child, 0)
+        return json.loads(text)
+    try:
+        answer = ask()
+    except (ValueError, AssertionError, RuntimeError, StrictDataclassError) as error:
+        place = traceback.extract_tb(error.__traceback__)[-1].name
+        answer = {"refused": f"{type(error).__name__} in {place}", "message": str(error)}
+    except BaseException:
+        answer = {"failed": traceback.format_exc()}
+    with os.fdopen(writer, "w") as pipe:
+        json.dump(answer, pipe)
+    os._exit(0)
 
-        answers = {
-            "get_attn_backend_cls": backend,
-            "get_mla_prefill_backend_cls": MagicMock(),
-            "get_device_name": lambda *_: self._card,
-            "get_device_total_memory": lambda *_: _CARD_BYTES[self._card],
-            "get_device_capability": lambda *_, **__: DeviceCapability(9, 0),
-            "support_hybrid_kv_cache": lambda: True,
-            "num_compute_units": lambda *_: 132,
-            "device_count": lambda: 64,
-            "current_device": lambda: "meta",
-            "import_kernels": lambda: None,
-            "is_pin_memory_available": lambda: False,
-        }
-        members = {name: staticmethod(answer) for name, answer in answers.items()}
-        names = {"device_name": "reference", "device_type": "cpu", "dispatch_key": "CPU"}
-        platform = type("Standin", (Platform,), {"_enum": PlatformEnum.OOT, **names, **members})
-        vllm.platforms._current_platform = platform()
-        # Qwen3.5's module imports image processors that need torchvision.
-        for processor in (
-            "qwen2_vl.image_processing_qwen2_vl",
-            "qwen2_vl.video_processing_qwen2_vl",
-            "qwen3_vl.video_processing_qwen3_vl",
-        ):
-            __import__("transformers.models." + processor.partition(".")[0])
-            sys.modules["transformers.models." + processor] = MagicMock()
 
-        import transformers
-        from vllm.model_executor.layers import fused_moe
-        from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn
-        from vllm.model_executor.models import registry
+def _import_model(folder: str) -> None:
+    """Import the model's class once, rather than in every child."""
+    from vllm.model_executor.models import ModelRegistry
 
-        registry._run_in_subprocess = lambda inspect: inspect()  # A child would lack the platform.
-        # Ungated experts, and checkpoints in gated delta nets, exist only on CUDA and ROCm.
-        cuda_like = type("CudaLike", (platform,), {"is_cuda_alike": lambda _: True})()
-        fused_moe.config.current_platform = qwen_gdn_linear_attn.current_platform = cuda_like
-        # MiMo's repository defines its config in code, as Qwen2's under another name.
-        mimo = type("MiMoConfig", (transformers.Qwen2Config,), {"model_type": "mimo"})
-        transformers.AutoConfig.register("mimo", mimo)
+    with open(os.path.join(folder, "config.json")) as file:  # noqa: PTH118, PTH123
+        for architecture in json.load(file).get("architectures") or ():
+            if architecture in ModelRegistry.models:
+                ModelRegistry.models[architecture].load_model_cls()
 
-    def _build_stages(self, config: Any) -> list[tuple[int, Any, Any]]:
-        """Each worker has a copy of the config, so none sees the block size that another chose."""
-        cache = vars(config.cache_config)
-        initial, stages, chosen = dict(cache), [], []
-        for stage in range(config.parallel_config.pipeline_parallel_size):
-            cache.update(initial)
-            stages.append(self._build_stage(config, stage))
-            chosen.append(dict(cache))
-        cache.update(max(chosen, key=lambda fields: fields["block_size"]))
-        return stages
 
-    def _build_stage(self, config: Any, stage: int) -> tuple[int, Any, Any]:
-        import torch
-        from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
-        from vllm.model_executor.model_loader.utils import initialize_model
-        from vllm.platforms import current_platform
-        from vllm.utils.torch_utils import set_default_torch_dtype
-        from vllm.v1.worker.gpu import attn_utils
-        from vllm.v1.worker.worker_base import WorkerBase
+def _build_stages(config: Any) -> list[tuple[int, Any, Any, set[str]]]:
+    """Each worker has a copy of the config, so none sees the block size that another chose."""
+    cache = vars(config.cache_config)
+    initial, stages, chosen = dict(cache), [], []
+    for stage in range(config.parallel_config.pipeline_parallel_size):
+        cache.update(initial)
+        stages.append(_build_stage(config, stage))
+        chosen.append(dict(cache))
+    cache.update(max(chosen, key=lambda fields: fields["block_size"]))
+    return stages
 
-        _join_groups(config.parallel_config, stage)
-        config.compilation_config.static_forward_context.clear()
-        _ROPE_DICT.clear()
-        with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"):
-            model = initialize_model(config)
-        current_platform.update_block_size_for_backend(config)
-        reader = "get_kv_cache_layer_configs" if self._has_layer_configs else "get_kv_cache_spec"
-        return (
-            sum(parameter.nbytes for parameter in model.parameters()),
-            getattr(attn_utils, reader)(config),
-            WorkerBase.get_supported_kv_cache_layouts(MagicMock(vllm_config=config)),
-        )
+
+def _build_stage(config: Any, stage: int) -> tuple[int, Any, Any, set[str]]:
+    import torch
+    from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
+    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.platforms import current_platform
+    from vllm.utils.torch_utils import set_default_torch_dtype
+    from vllm.v1.worker.gpu import attn_utils
+    from vllm.v1.worker.worker_base import WorkerBase
+
+    _join_groups(config.parallel_config, stage)
+    layers = config.compilation_config.static_forward_context
+    layers.clear()
+    _ROPE_DICT.clear()
+    with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"):
+        model = initialize_model(config)
+    current_platform.update_block_size_for_backend(config)
+    reader = getattr(attn_utils, "get_kv_cache_layer_configs", None) or attn_utils.get_kv_cache_spec
+    backends = (each.get_attn_backend() for each in layers.values() if hasattr(each, "impl"))
+    return (
+        sum(parameter.nbytes for parameter in model.parameters()),
+        reader(config),
+        WorkerBase.get_supported_kv_cache_layouts(MagicMock(vllm_config=config)),
+        {backend.get_name() for backend in backends},
+    )
 
 
 def _join_groups(parallel: Any, stage: int) -> None:
@@ -213,9 +200,11 @@ def _resident_requests(config: Any, pool: Any) -> int:
     raise AssertionError("the allocator held more requests than it has blocks")
 
 
-if __name__ == "__main__":  # Each line of input is the JSON list of arguments to Reference.answer.
-    reference = Reference()
-    for line in sys.stdin:
+if __name__ == "__main__":  # Each line of input is a JSON list of a folder, a card and settings.
+    cases = [json.loads(line) for line in sys.stdin]
+    [card] = {card for _, card, _ in cases}
+    reference = Reference(card)
+    for folder, _, settings in cases:
         start = time.process_time()
-        answer = reference.answer(*json.loads(line))
+        answer = reference.answer(folder, settings)
         print(json.dumps({"seconds": time.process_time() - start, **answer}))

@@ -1,83 +1,80 @@
 """Ask the installed vLLM for the answers in tests/planning/cases/, and rewrite its release's file.
 
-    python tools/refresh_vllm_cases.py [--check] [CONFIG ...]
+    python tools/refresh_vllm_cases.py [--check] [--card CARD] [CONFIG ...]
 
-Every config in tests/planning/configs.json gets two cases, whose settings are drawn from its name.
-``--check`` compares instead of writing. kvbudget is not imported, so it cannot sway the answers.
+``--check`` compares instead of writing. ``--seed`` and ``--draws`` ask about other deployments, to
+look for faults. kvbudget is not imported, so it cannot sway the answers.
 """
 
 import argparse
+import importlib.metadata
 import json
-import random
+import multiprocessing
 import sys
 import tempfile
-from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import _vllm_questions as questions
+from _vllm_platform import CARDS
 from _vllm_reference import Reference
 
 TESTS = Path(__file__).resolve().parents[1] / "tests" / "planning"
-UNSERVED = {("vllm-0.33", "qwen2-windowed")}  # That release cannot start the model.
+Case = dict[str, Any]
 
 
-def draw_settings(name: str, config: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """One case on three stages at the longest length that fits, and one with varied flags."""
-    draw = random.Random(name)
-    yield (
-        "l4",
-        {
-            "kv_cache_memory_bytes": draw.randrange(1 << 28, 1 << 30),
-            "max_model_len": -1,
-            "kv_cache_dtype": "fp8",
-            "tensor_parallel_size": 2,
-            "pipeline_parallel_size": 1 if config.get("num_kv_shared_layers") else 3,
-        },
-    )
-    yield (
-        "h100-80gb",
-        {
-            "kv_cache_memory_bytes": draw.randrange(1 << 32, 1 << 34),
-            "max_model_len": draw.randrange(
-                500, min(config.get("max_position_embeddings", 1024), 30000)
-            ),
-            "tensor_parallel_size": draw.choice([1, 4]),
-            "kv_cache_dtype": draw.choice([None, None, "fp8_per_token_head"]),
-            "block_size": draw.choice([None, 32, 128]),
-            "max_num_batched_tokens": draw.choice([None, 1024, 3000]),
-            "async_scheduling": draw.choice([None, False]),
-            "enable_prefix_caching": False,
-        },
-    )
+def ask(card: str, args: argparse.Namespace) -> list[Case]:
+    configs = json.loads((TESTS / "configs.json").read_text())
+    reference = Reference(card)
+    cases = []
+    for drawn in (
+        *questions.for_every_config(configs, card),
+        *questions.on_every_card(card),
+        *questions.particular(card),
+        *questions.drawn(configs, card, args.seed, args.draws),
+    ):
+        if args.names and drawn["config"] not in args.names:
+            continue
+        question = questions.runnable(drawn, configs[drawn["config"]])
+        with tempfile.TemporaryDirectory() as folder:
+            config = configs[question["config"]] | question.get("changes", {})
+            Path(folder, "config.json").write_text(json.dumps(config))
+            answer = reference.verdict(
+                folder, question["settings"], question.get("environment", {})
+            )
+        if "failed" in answer:
+            print(f"left out {card} {question}:\n{answer['failed']}", file=sys.stderr)
+        else:
+            answer.pop("message", None)
+            cases.append({"device": card, **question, **answer})
+    return cases
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="CONFIG", help="only these; the rest are kept")
+    parser.add_argument("--card", choices=CARDS, help="only this one; the rest are kept")
     parser.add_argument("--check", action="store_true", help="exit 1 if any answer has changed")
+    parser.add_argument("--seed", help="by default the release's name")
+    parser.add_argument("--draws", type=int, default=30, help="drawn deployments for each card")
     args = parser.parse_args()
-    configs = json.loads((TESTS / "configs.json").read_text())
-    reference = Reference()
-    path = TESTS / "cases" / f"{reference.engine}.jsonl"
-    old = [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
-    cases = []
-    for name, config in configs.items():
-        if (reference.engine, name) in UNSERVED:
-            continue
-        if args.names and name not in args.names:
-            cases += [case for case in old if case["config"] == name]
-            continue
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "config.json").write_text(json.dumps(config))
-            for card, drawn in draw_settings(name, config):
-                settings = {key: value for key, value in drawn.items() if value is not None}
-                answer = reference.answer(folder, card, settings)
-                cases.append({"config": name, "device": card, "settings": settings, **answer})
-        print(name, file=sys.stderr)
+    release = "vllm-" + ".".join(importlib.metadata.version("vllm").split(".")[:2])
+    args.seed = args.seed or release
+    path = TESTS / "cases" / f"{release}.jsonl"
+    old = path.read_text().splitlines() if path.exists() else []
+    cards = [args.card] if args.card else list(CARDS)
+    lines = [
+        line
+        for line, case in zip(old, map(json.loads, old), strict=True)
+        if case["device"] not in cards or (args.names and case["config"] not in args.names)
+    ]
+    for card in cards:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            lines += map(json.dumps, process.submit(ask, card, args).result())
     if args.check:
-        return int(cases != old)
-    path.parent.mkdir(exist_ok=True)
-    path.write_text("".join(json.dumps(case) + "\n" for case in cases))
+        return int(sorted(lines) != sorted(old))
+    path.write_text("".join(line + "\n" for line in sorted(lines)))
     return 0
 
 

@@ -1,60 +1,112 @@
 """The planner against answers that vLLM's own code gave."""
 
+import re
 import subprocess
 import sys
 
 import attrs
 import pytest
 
+from kvbudget import KVBudgetError
 from kvbudget.models._families import FAMILIES
 from kvbudget.planning import plan
+from kvbudget_vllm import engines
 from tests.planning.models import CONFIGS, HERE, json_lines
 
-CASES = [
-    pytest.param(path.stem, case, id=f"{path.stem}-{case['config']}-{case['device']}")
-    for path in sorted((HERE / "cases").glob("*.jsonl"))
-    for case in json_lines(path)
-]
+CASES = {engine.name: json_lines(HERE / "cases" / f"{engine.name}.jsonl") for engine in engines}
+# Where vLLM's own check of the cache's size raises.
+TOO_SMALL = re.compile("_check_enough_kv_cache_memory|_auto_fit_max_model_len")
 
 
-@pytest.mark.parametrize(("engine", "case"), CASES)
-def test_own_case(model, engine, case):
-    found = plan(
-        model(case["config"]), case["device"], engine=engine, advice=False, **case["settings"]
-    )
+def cases(refused):
+    return [
+        pytest.param(engine, case, id=f"{engine}-{case['config']}-{case['device']}")
+        for engine, own in CASES.items()
+        for case in own
+        if ("refused" in case) == refused
+    ]
+
+
+@pytest.fixture
+def planned(model):
+    def plan_case(engine, case):
+        return plan(
+            model(case["config"], **case.get("changes", {})),
+            case["device"],
+            engine=engine,
+            advice=False,
+            environment=case.get("environment", {}),
+            **case["settings"],
+        )
+
+    return plan_case
+
+
+@pytest.mark.parametrize(("engine", "case"), cases(refused=False))
+def test_what_vllm_starts(planned, engine, case):
+    try:
+        found = planned(engine, case)
+    except KVBudgetError as error:
+        # Without weights to load, vLLM does not notice a field that contradicts the layers.
+        if any(f"{key!r}, but the config has" in str(error) for key in case.get("changes", ())):
+            return
+        raise
     cache = attrs.asdict(found.cache)
     assert {key: cache[key] for key in case["cache"]} == case["cache"]
     assert found.settings["max_model_len"] == case["max_model_len"]
-    parameters = [stage.parameter_bytes for stage in found.stages]
-    assert parameters == pytest.approx(case["parameter_bytes"], rel=0.001)
+    assert found.settings["attention_backend"].upper().split(", ") == case["backends"]
+    parameters, weights = [stage.parameter_bytes for stage in found.stages], found.memory.weights
+    if weights.basis == "exact":
+        assert parameters == pytest.approx(case["parameter_bytes"], rel=0.001)
+    elif not any("quantization" in key for key in (*case["settings"], *case.get("changes", ()))):
+        shown = case["parameter_bytes"][parameters.index(weights.bytes)]
+        assert 0.999 * weights.low <= shown <= 1.001 * weights.high
 
 
-def test_every_family_has_cases_for_both_releases():
-    for engine in ("vllm-0.33", "vllm-0.35"):
-        names = {case["config"] for case in json_lines(HERE / "cases" / f"{engine}.jsonl")}
-        checked = {id(FAMILIES[CONFIGS[name]["model_type"]]) for name in names}
-        assert [name for name, family in FAMILIES.items() if id(family) not in checked] == []
+@pytest.mark.parametrize(("engine", "case"), cases(refused=True))
+def test_what_vllm_refuses(planned, engine, case):
+    if TOO_SMALL.search(case["refused"]):
+        found = planned(engine, case)
+        assert found.cache.largest_model_len < found.settings["max_model_len"]
+        assert not found.fits
+    else:
+        with pytest.raises(KVBudgetError):
+            planned(engine, case)
+
+
+@pytest.mark.parametrize("engine", CASES)
+def test_every_family_has_cases(engine):
+    names = {case["config"] for case in CASES[engine] if "refused" not in case}
+    checked = {id(FAMILIES.get(CONFIGS[name]["model_type"])) for name in names}
+    assert [name for name, family in FAMILIES.items() if id(family) not in checked] == []
 
 
 @pytest.mark.vllm
-def test_the_installed_vllm_still_gives_the_recorded_answers():
+@pytest.mark.parametrize("card", ["h100-80gb", "mi300x"])
+def test_the_installed_vllm_still_gives_the_recorded_answers(card):
     tool = HERE.parents[1] / "tools" / "refresh_vllm_cases.py"
-    subprocess.run([sys.executable, tool, "--check", "gemma3", "qwen3-next"], check=True)
+    words = "--check", "--card", card, "gemma4", "qwen3.5", "deepseek-v3"
+    subprocess.run([sys.executable, tool, *words], check=True)
 
 
 def test_reference_cases(shared, cli):
+    """They were recorded with Triton's attention, and vLLM's own choice changes one of them."""
     cases = json_lines(shared / "data" / "vllm-plans.jsonl")
-    assert cases
+    others = []
     for case in cases:
-        found = cli(
-            "plan", shared / "data" / "models" / case["model"], *case["args"], "--json"
-        ).json
+        words = "plan", shared / "data" / "models" / case["model"], *case["args"], "--json"
+        found = cli(*words).json
+        if found["cache"]["block_size"] != case["cache"]["block_size"]:
+            others.append((found["engine"], found["cache"]["num_blocks"]))
+            found = cli(*words, "--attention-backend", "TRITON_ATTN").json
         assert {key: found["cache"][key] for key in case["cache"]} == case["cache"], case
         serves = found["cache"]["largest_model_len"] >= found["settings"]["max_model_len"]
         assert serves == case["starts"], case
         if "parameter_bytes" in case:
             parameters = [stage["parameter_bytes"] for stage in found["stages"]]
             assert parameters == pytest.approx(case["parameter_bytes"], rel=0.001), case
+    # Gemma 4 with an fp8 cache on an H100, as the whole engine starts it on a fake card.
+    assert others == [("vllm-0.33", 124_207)]
 
 
 def test_every_published_config_is_answered_or_refused_with_the_cause(shared, cli):

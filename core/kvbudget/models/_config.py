@@ -1,6 +1,6 @@
 """Checked access to the fields of a ``config.json``."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from kvbudget._errors import InputError
@@ -12,7 +12,8 @@ _LARGEST_FIELD = 1 << 27
 class Config:
     """One section of a config. A null field counts as absent unless a reader says otherwise.
 
-    ``aliases`` gives other spellings of a field. The keys that were asked for collect in ``read``.
+    ``aliases`` gives other spellings of a field, and ``ignored`` spellings count as absent. The
+    keys that were asked for collect in ``read``.
     """
 
     def __init__(
@@ -22,18 +23,20 @@ class Config:
         name: str = "config.json",
         defaults: Mapping[str, Any] | None = None,
         aliases: Mapping[str, tuple[str, ...]] | None = None,
+        ignored: Collection[str] = (),
     ) -> None:
         self.fields = fields
         self.name = name
         self.read: set[str] = set()
         self._defaults = defaults or {}
         self._aliases = aliases or {}
+        self._ignored = ignored
 
     def get(self, key: str) -> Any:
         spellings = (key, *self._aliases.get(key, ()))
         self.read.update(spellings)
         for spelling in spellings:
-            if self.fields.get(spelling) is not None:
+            if self.fields.get(spelling) is not None and spelling not in self._ignored:
                 return self.fields[spelling]
         return self._defaults.get(key)
 

@@ -8,13 +8,8 @@ import attrs
 from kvbudget.models._config import Config
 from kvbudget.models._parts import Layer
 
+# Spellings that the families which have these fields use interchangeably.
 ALIASES = {
-    "hidden_size": ("n_embd", "n_embed"),
-    "num_hidden_layers": ("n_layer", "num_layers"),
-    "num_attention_heads": ("n_head",),
-    "intermediate_size": ("n_inner", "ffn_dim"),
-    "max_position_embeddings": ("n_positions", "seq_length"),
-    "vocab_size": ("padded_vocab_size",),
     "num_experts": ("num_local_experts", "n_routed_experts"),
     "num_experts_per_tok": ("top_k_experts", "experts_per_token"),
     "moe_intermediate_size": ("expert_intermediate_size",),
@@ -22,7 +17,6 @@ ALIASES = {
     "mamba_n_groups": ("n_groups",),
     "mamba_d_state": ("ssm_state_size",),
     "mamba_d_conv": ("conv_kernel",),
-    "head_dim": ("attention_head_dim",),
     "dtype": ("torch_dtype",),
 }
 
@@ -32,7 +26,8 @@ class Family:
     """``architecture`` is a pattern for how the family's class names begin.
 
     ``position_offset`` is set for learned positions: the rows that the table has beyond the
-    context.
+    context. ``aliases`` are the family's own spellings, and ``ignores`` lists fields that its
+    layers do not follow, although other families' do.
     """
 
     architecture: str
@@ -41,3 +36,8 @@ class Family:
     final_norm_vectors: int = 1
     position_offset: int | None = None
     head_bias: bool = False
+    aliases: Mapping[str, tuple[str, ...]] = attrs.field(factory=dict)
+    ignores: tuple[str, ...] = ()
+    vocab_field: str = "vocab_size"
+    has_embedding_projection: bool = False
+    has_layer_inputs: bool = False

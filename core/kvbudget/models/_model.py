@@ -85,7 +85,13 @@ class Model:
 def text_config(fields: Mapping[str, Any]) -> tuple[str, Config]:
     """Give the text model's family, and its fields with that family's defaults."""
     name, text_fields = _text_family(Config(fields, aliases=ALIASES))
-    return name, Config(text_fields, defaults=FAMILIES[name].defaults, aliases=ALIASES)
+    family = FAMILIES[name]
+    return name, Config(
+        text_fields,
+        defaults=family.defaults,
+        aliases={**ALIASES, **family.aliases},
+        ignored=family.ignores,
+    )
 
 
 def read_model(fields: Mapping[str, Any], changes: Mapping[str, Any] | None = None) -> Model:
@@ -107,18 +113,21 @@ def read_model(fields: Mapping[str, Any], changes: Mapping[str, Any] | None = No
     attention = [part for part in parts if isinstance(part, Attention | LatentAttention)]
     if not attention:
         raise UnsupportedError("a model with no attention layers is not modelled")
-    hidden, vocab = config.size("hidden_size"), config.size("vocab_size")
+    hidden, vocab = config.size("hidden_size"), config.size(family.vocab_field)
     wrapper = WRAPPERS.get(outer.text("model_type"))
     if wrapper:
         config.read.update(("vision_config", "audio_config"))
     _refuse_features(config, _FEATURES, name)
 
-    embedding_width = config.size("word_embed_proj_dim", hidden)
+    projects = family.has_embedding_projection
+    embedding_width = config.size("word_embed_proj_dim", hidden) if projects else hidden
     positions = config.size("max_position_embeddings")
     position_elements = 0 if embedding_width == hidden else 2 * hidden * embedding_width
     if family.position_offset is not None:
         position_elements += hidden * (positions + family.position_offset)
-    layer_inputs = len(layers) * config.size("hidden_size_per_layer_input", 0, least=0)
+    layer_inputs = 0
+    if family.has_layer_inputs:
+        layer_inputs = len(layers) * config.size("hidden_size_per_layer_input", 0, least=0)
     rotary_widths = {
         part.head_dim if isinstance(part, Attention) else part.rope_dim for part in attention
     }

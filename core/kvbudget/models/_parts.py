@@ -44,12 +44,16 @@ class Split(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    """A linear layer's weight, which may be quantized. Fused ones go by one member's name."""
+    """A linear layer's weight, which may be quantized. Fused ones go by one member's name.
+
+    ``piece`` is the outputs of a fused one's narrowest member, if ranks split those.
+    """
 
     name: str
     outputs: int
     inputs: int
     copies: int = 1
+    piece: int = 0
 
     @property
     def splits_inputs(self) -> bool:
@@ -133,7 +137,7 @@ class Attention:
         cache = TokenCache(self.kind, kv_width, kv_heads, self.span)
         return Shard(
             matrices=(
-                Matrix(f"{self.name}.q_proj", projected, hidden),
+                Matrix(f"{self.name}.q_proj", projected, hidden, piece=kv_heads * self.head_dim),
                 Matrix(f"{self.name}.o_proj", hidden, attended),
             ),
             plain_elements=projected * self.input_bias + hidden * self.output_bias,
@@ -163,7 +167,7 @@ class LatentAttention:
         return Shard(
             matrices=(
                 Matrix("self_attn.kv_a_proj_with_mqa", latent + query_rank, hidden),
-                Matrix(f"self_attn.{query_name}", query, query_rank or hidden),
+                Matrix(f"self_attn.{query_name}", query, query_rank or hidden, piece=query),
                 Matrix("self_attn.kv_b_proj", expanded, self.latent_rank),
                 Matrix("self_attn.o_proj", hidden, heads * self.value_dim),
             ),
@@ -191,7 +195,7 @@ class Mamba2:
         projected = inner + channels + heads
         return Shard(
             matrices=(
-                Matrix(f"{self.name}.in_proj", projected, hidden),
+                Matrix(f"{self.name}.in_proj", projected, hidden, piece=heads),
                 Matrix(f"{self.name}.out_proj", hidden, inner),
             ),
             plain_elements=channels * (self.kernel + 1) + inner + 4 * heads,

@@ -59,13 +59,17 @@ class Quantization:
     """The first of ``rules`` that holds a module gives its format; the rest have ``default``.
 
     ``unknown`` names a format whose size cannot be counted from the config. ``anonymous`` means
-    that the config names neither its method nor its producer.
+    that the config names neither its method nor its producer. ``method`` is the config's own name
+    for it, where ``name`` is that of a like format.
     """
 
     name: str
+    method: str = attrs.Factory(lambda quantization: quantization.name, takes_self=True)
+    symmetric: bool = True
     default: Format | None = None
     rules: tuple[tuple[Modules, Format | None], ...] = ()
     fp8_cache: bool = False
+    cache_scales_per_head: bool = False
     anonymous: bool = False
     unknown: str | None = None
 
@@ -102,7 +106,7 @@ def read_quantization(config: Config) -> Quantization | None:
     match method:
         case "fp8" | "fbgemm-fp8":
             default = _tiled(config, "weight_block_size", bits=8) or _EIGHT_BIT
-            return Quantization(name="fp8", default=default, rules=(skipped,))
+            return Quantization(name="fp8", method=method, default=default, rules=(skipped,))
         case "awq" | "gptq" | "auto-round":
             bits = config.size("bits", config.size("w_bit", 4))
             group = config.size("group_size", config.size("q_group_size", 128, least=-1), least=-1)
@@ -114,7 +118,10 @@ def read_quantization(config: Config) -> Quantization | None:
             head = (Modules(["lm_head"] * config.flag("lm_head")), default)
             rules = (skipped, (Modules(left), None), head)
             unknown = f"mixed-precision {method}" if mixed else None
-            return Quantization(name=method, default=default, rules=rules, unknown=unknown)
+            symmetric = config.get("sym") is not False
+            return Quantization(
+                name=method, default=default, rules=rules, symmetric=symmetric, unknown=unknown
+            )
         case "mxfp4" | "gpt-oss-mxfp4":
             experts = (Modules(["experts"]), _MXFP4)
             return Quantization(name="mxfp4", rules=(skipped, experts))
@@ -193,5 +200,6 @@ def _compressed_tensors(config: Config) -> Quantization:
         default=default,
         rules=tuple(rules),
         fp8_cache=_has_fp8_cache(config),
+        cache_scales_per_head=config.section("kv_cache_scheme").text("strategy") == "attn_head",
         unknown="sparse compressed-tensors" if sparse else None,
     )

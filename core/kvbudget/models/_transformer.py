@@ -50,6 +50,7 @@ class Mixture:
     gated: bool = True
     bias: bool = False
     float32_router: bool = False
+    latent_width: str | None = None
 
     def parts(self, config: Config) -> Layer:
         experts = Experts(
@@ -60,7 +61,7 @@ class Mixture:
             gated=self.gated,
             bias=self.bias,
             float32_router=self.float32_router,
-            latent=config.optional_size("moe_latent_size"),
+            latent=config.optional_size(self.latent_width) if self.latent_width else None,
         )
         width = config.size(self.shared_width, 0, least=0) if self.shared_width else 0
         if self.shared_count:

@@ -45,7 +45,7 @@ class Flags:
     that start its server. ``spellings`` maps a flag to its usual name, which may be a field of a
     JSON setting, as in ``--compilation-config.mode``; ``lists`` names those that take several
     numbers. A refusal is explained by the first key of ``reasons`` found in the flag, with ``{}``
-    standing for the flag.
+    standing for the flag, and otherwise by ``unknown``.
     """
 
     settings: type[Any]
@@ -54,6 +54,7 @@ class Flags:
     lists: Sequence[str] = ()
     harmless: Mapping[str, Harmless] = attrs.field(factory=dict)
     reasons: Mapping[str, str] = attrs.field(factory=dict)
+    unknown: str = "the effect of {} on memory is not modelled"
 
     def read(self, given: Mapping[str, Any]) -> Any:
         """Check each setting, naming its flag in any error. None leaves it to the engine."""
@@ -75,7 +76,7 @@ class Flags:
         names.update(f"--no-{name[2:]}" for name in self.harmless if self._is_switch(name))
         for field in attrs.fields(self.settings):
             names.add(name := flag(field.name))
-            names.update(_opposites(name) if field.metadata["read"] is read_switch else ())
+            names.update(opposite_flags(name) if field.metadata["read"] is read_switch else ())
         return names
 
     def parse(self, parser: argparse.ArgumentParser, words: Sequence[str]) -> ServeCommand:
@@ -110,7 +111,7 @@ class Flags:
                 if read is read_switch:
                     group.add_argument(name, action="store_true", default=None, **options)
                     options |= {"help": argparse.SUPPRESS, "default": None}
-                    group.add_argument(*_opposites(name), action="store_false", **options)
+                    group.add_argument(*opposite_flags(name), action="store_false", **options)
                 elif read is read_object:
                     group.add_argument(name, action="append", metavar="JSON", **options)
                 else:
@@ -204,7 +205,7 @@ class Flags:
         known = [*(flag(field.name) for field in attrs.fields(self.settings)), *others]
         close = [] if value else get_close_matches(name[:80], known, n=1, cutoff=0.8)
         fix = f"did you mean {close[0]}?" if close else "leave it out"
-        return UnsupportedError(f"the effect of {shown} on memory is not modelled; {fix}")
+        return UnsupportedError(f"{self.unknown.format(shown)}; {fix}")
 
 
 def pasted_words(words: Sequence[str]) -> list[str]:
@@ -214,7 +215,8 @@ def pasted_words(words: Sequence[str]) -> list[str]:
     return [new for new, old in zip(stripped, words, strict=True) if new or not old]
 
 
-def _opposites(name: str) -> list[str]:
+def opposite_flags(name: str) -> list[str]:
+    """The flags that turn a switch off."""
     verb, _, rest = name[2:].partition("-")
     reverse = {"enable": "disable", "disable": "enable"}.get(verb)
     return [f"--no-{name[2:]}", *([f"--{reverse}-{rest}"] if reverse else [])]

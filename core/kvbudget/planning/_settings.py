@@ -34,14 +34,14 @@ def as_args(changes: Mapping[str, object]) -> tuple[str, ...]:
     return tuple(args)
 
 
-def read_count(most: int) -> Reader:
-    """A whole number from 1 to ``most``. ``32k`` is 32,000 and ``32K`` is 32,768."""
+def read_count(most: int, *, least: int = 1) -> Reader:
+    """A whole number up to ``most``. ``32k`` is 32,000 and ``32K`` is 32,768."""
 
     def read(value: Any) -> int:
         if isinstance(value, str) and re.fullmatch(r"[\d_]{1,12}(\.\d+)?[kKmM]?", value.strip()):
             value = parse_size(value)
-        if type(value) is not int or not 1 <= value <= most:
-            raise InputError(f"must be a whole number from 1 to {most:,}, not {value!r:.60}")
+        if type(value) is not int or not least <= value <= most:
+            raise InputError(f"must be a whole number from {least} to {most:,}, not {value!r:.60}")
         return value
 
     return read

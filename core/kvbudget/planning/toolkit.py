@@ -8,7 +8,7 @@ from kvbudget.planning._estimates import (
     estimate_non_torch,
     known,
 )
-from kvbudget.planning._flags import Flags, Harmless, ServeCommand, pasted_words
+from kvbudget.planning._flags import Flags, Harmless, ServeCommand, opposite_flags, pasted_words
 from kvbudget.planning._played import profile_on_fake
 from kvbudget.planning._saved_profile import check_profile, profile_warnings
 from kvbudget.planning._search import Option, Search
@@ -44,6 +44,7 @@ __all__ = [
     "estimate_non_torch",
     "flag",
     "known",
+    "opposite_flags",
     "pasted_words",
     "profile_on_fake",
     "profile_warnings",

@@ -9,8 +9,7 @@ import attrs
 
 from kvbudget.planning import Advice, Memory, Plan, Request
 from kvbudget.planning.toolkit import Option, Search
-from kvbudget_vllm._attention import has_fp8_kernel
-from kvbudget_vllm._checks import request_is_free, spare_bytes
+from kvbudget_vllm._checks import blocks_for_graphs, request_is_free, spare_bytes
 from kvbudget_vllm._paging.pool import NULL_BLOCKS
 from kvbudget_vllm._planner import Outcome, solve
 from kvbudget_vllm._release import Release
@@ -25,7 +24,13 @@ _USEFUL_CONTEXT = 2048
 def pin(release: Release, outcome: Outcome) -> Changes:
     """The settings that give the same blocks without profiling."""
     plan, settings = outcome.plan, outcome.settings
-    changes: Changes = {"kv_cache_memory_bytes": plan.cache.num_blocks * plan.cache.block_bytes}
+    blocks = plan.cache.num_blocks
+    changes: Changes = {"kv_cache_memory_bytes": _budget_bytes(outcome, blocks)}
+    if not release.reads_cache_bytes:
+        changes = {"num_gpu_blocks_override": blocks}
+    # A fixed cache has only its final blocks when graphs are captured.
+    if blocks_for_graphs(outcome.features) > blocks:
+        changes["max_num_seqs"] = blocks
     if settings.enable_extensible_kv_cache:
         changes["enable_extensible_kv_cache"] = False
     # A byte count turns the extensible cache off, and the check on free memory back on.
@@ -34,6 +39,10 @@ def pin(release: Release, outcome: Outcome) -> Changes:
     if outcome.features.sizing.extensible and share > highest / 100:
         changes["gpu_memory_utilization"] = highest / 100
     return changes
+
+
+def _budget_bytes(outcome: Outcome, blocks: int) -> int:
+    return max(rank.cost.budget_bytes(blocks * rank.cost.block_bytes) for rank in outcome.ranks)
 
 
 def _highest_percent(memory: Memory) -> int:
@@ -50,9 +59,9 @@ class Adviser:
     def __init__(self, request: Request, release: Release, outcome: Outcome) -> None:
         def replan(changes: Changes) -> Plan:
             settings = attrs.evolve(outcome.settings, **changes)
-            return solve(request, release, settings, outcome.features.files).plan
+            return solve(request, release, settings, outcome.features).plan
 
-        self._card, self._release, self._outcome = request.card, release, outcome
+        self._release, self._outcome = release, outcome
         self._search = Search(replan, outcome.plan)
 
     def advise(self) -> tuple[Advice, ...]:
@@ -95,17 +104,23 @@ class Adviser:
     def _options(self) -> Iterator[Option]:
         plan, settings, features, ranks, _ = self._outcome
         cache, batch, sizing = plan.cache, features.batch, features.sizing
-        lacking = min(0, spare_bytes(self._release, ranks)) // cache.block_bytes
-        blocks = max(cache.blocks_per_request + NULL_BLOCKS, cache.num_blocks + lacking)
+        lacking = min(0, spare_bytes(sizing, ranks)) // _budget_bytes(self._outcome, 1)
+        least = max(cache.blocks_per_request + NULL_BLOCKS, blocks_for_graphs(features))
+        blocks = max(least, cache.num_blocks + lacking)
+        # Fewer sequences come first where they are what the blocks fall short of.
+        fewer = Option("max_num_seqs", _halvings(batch.sequences, 1))
+        if blocks_for_graphs(features):
+            yield fewer
         if settings.num_gpu_blocks_override:
             yield Option("num_gpu_blocks_override", [blocks])
-        elif settings.kv_cache_memory_bytes:
-            yield Option("kv_cache_memory_bytes", [blocks * cache.block_bytes])
+        elif settings.kv_cache_memory_bytes and self._release.reads_cache_bytes:
+            yield Option("kv_cache_memory_bytes", [_budget_bytes(self._outcome, blocks)])
         elif not settings.kv_tokens:
             highest = 100 if sizing.extensible else min(98, _highest_percent(plan.memory))
             percents = range(math.floor(round(sizing.utilization * 100, 6)) + 1, highest + 1)
             yield Option("gpu_memory_utilization", [percent / 100 for percent in percents])
-        yield Option("max_num_seqs", _halvings(batch.sequences, 1))
+        if not blocks_for_graphs(features):
+            yield fewer
         if settings.enable_chunked_prefill:
             fewest = max(_FEWEST_BATCH_TOKENS, settings.max_num_seqs or 0)
             yield Option("max_num_batched_tokens", _halvings(batch.tokens, fewest))
@@ -113,10 +128,7 @@ class Adviser:
             yield Option("enforce_eager", [True])
         if features.model.tower:
             yield Option("language_model_only", [True])
-        backend, dtypes = settings.attention_backend, features.dtypes
-        if not dtypes.quantized_cache and has_fp8_kernel(
-            features.model, self._card, backend, "fp8"
-        ):
+        if not features.dtypes.quantized_cache:
             yield Option("kv_cache_dtype", ["fp8"])
 
     def _shorten(self, base: Changes) -> Changes | None:

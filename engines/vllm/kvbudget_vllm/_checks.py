@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kvbudget import format_size
+from kvbudget.cards import Card
 from kvbudget.planning import Memory
 from kvbudget_vllm._cache_size import Sizing
-from kvbudget_vllm._paging.pool import NULL_BLOCKS
+from kvbudget_vllm._features import Features
+from kvbudget_vllm._hardware import cuda_generation
 from kvbudget_vllm._rank import Rank
 from kvbudget_vllm._release import Release
 
@@ -14,6 +16,17 @@ from kvbudget_vllm._release import Release
 class Problem(NamedTuple):
     reason: str
     shortfall_bytes: int
+
+
+def card_has_kernels(release: Release, card: Card) -> Problem | None:
+    if (cuda_generation(card) or release.least_capability) >= release.least_capability:
+        return None
+    least = "{}.{}".format(*release.least_capability)
+    return Problem(
+        f"The wheels of {release.name} have no kernels for {card.name}; they need compute "
+        f"capability {least} or above.",
+        0,
+    )
 
 
 def request_is_free(sizing: Sizing, memory: Memory) -> Problem | None:
@@ -27,25 +40,24 @@ def request_is_free(sizing: Sizing, memory: Memory) -> Problem | None:
     )
 
 
-def spare_bytes(release: Release, ranks: Sequence[Rank]) -> int:
+def spare_bytes(sizing: Sizing, ranks: Sequence[Rank]) -> int:
     """Headroom as far as it decides a plan. Graphs that go unreserved only earn a warning."""
     return min(
-        rank.memory.headroom.bytes + (0 if release.reserves_graphs else rank.memory.graphs.bytes)
+        rank.memory.headroom.bytes + (0 if sizing.reserves_graphs else rank.memory.graphs.bytes)
         for rank in ranks
     )
 
 
-def cache_has_room(release: Release, ranks: Sequence[Rank]) -> Problem | None:
-    lacking = -spare_bytes(release, ranks)
+def cache_has_room(sizing: Sizing, ranks: Sequence[Rank]) -> Problem | None:
+    lacking = -spare_bytes(sizing, ranks)
     if lacking <= 0:
         return None
     return Problem(f"With this cache size, each card needs {format_size(lacking)} more.", lacking)
 
 
 def cache_holds_a_request(
-    sizing: Sizing, ranks: Sequence[Rank], blocks_per_request: int, length: int
+    sizing: Sizing, ranks: Sequence[Rank], blocks: int, length: int
 ) -> Problem | None:
-    blocks = blocks_per_request + NULL_BLOCKS
     need, left = max(
         (
             (rank.cost.mapped_bytes(blocks, sizing.granule_bytes), rank.memory.kv_cache.bytes)
@@ -61,3 +73,35 @@ def cache_holds_a_request(
         f"{state}: {format_size(need - left)} short.",
         need - left,
     )
+
+
+def blocks_for_graphs(features: Features) -> int:
+    """A full decode graph gives every sequence of its batch a block of recurrent state."""
+    full = features.recurrent and features.compilation.full_graphs
+    return features.batch.sequences if full else 0
+
+
+def blocks_at_capture(sizing: Sizing, ranks: Sequence[Rank], end: str = "bytes") -> int:
+    """The pool's size while graphs are captured, when an extensible one is still at its ceiling."""
+    return min(
+        max(0, getattr(rank.ceiling if sizing.extensible else rank.memory.kv_cache, end))
+        // rank.cost.block_bytes
+        for rank in ranks
+        if rank.cost.block_bytes
+    )
+
+
+def sequences_have_blocks(features: Features, ranks: Sequence[Rank]) -> Problem | None:
+    wanted = blocks_for_graphs(features)
+    if not wanted or (blocks := blocks_at_capture(features.sizing, ranks)) >= wanted:
+        return None
+    return Problem(
+        f"Decode graphs need a block of recurrent state for each of {wanted:,} sequences "
+        f"(--max-num-seqs), and the cache has {blocks:,} blocks when they are captured.",
+        (wanted - blocks) * max(rank.cost.block_bytes for rank in ranks),
+    )
+
+
+def may_lack_blocks_for_graphs(features: Features, ranks: Sequence[Rank]) -> bool:
+    wanted = blocks_for_graphs(features)
+    return bool(wanted) and blocks_at_capture(features.sizing, ranks, "low") < wanted

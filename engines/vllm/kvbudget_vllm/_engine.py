@@ -1,5 +1,6 @@
 """A release of vLLM behind the engine contract."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,9 @@ from kvbudget.planning import Plan, Request
 from kvbudget.planning.toolkit import BudgetRule, Flags, as_args
 from kvbudget_vllm import _remarks
 from kvbudget_vllm._advice import Adviser, pin
+from kvbudget_vllm._attention.backend import ANY, only_backend
+from kvbudget_vllm._checks import card_has_kernels
+from kvbudget_vllm._flags import check_flags_exist, command_line
 from kvbudget_vllm._planner import solve
 from kvbudget_vllm._release import Release
 from kvbudget_vllm._settings import Settings
@@ -23,7 +27,10 @@ class VllmEngine:
         self.name: str = release.name
         self.title: str = release.title
         self.platforms: Sequence[str] = release.platforms
-        self.flags: Flags = release.flags
+
+    @functools.cached_property
+    def flags(self) -> Flags:
+        return command_line(self._release.flags, self.name)
 
     def __repr__(self) -> str:
         return f"<VllmEngine {self.name}>"
@@ -36,6 +43,9 @@ class VllmEngine:
         ``rule`` sizes its cache, and ``defaults`` are ``utilization`` and ``block_size``. Like
         vLLM's own base worker, it has no extensible cache.
         """
+        if platform not in self.platforms:  # Its kernels are the fork's own.
+            backends = only_backend(ANY, ANY._replace(name="auto_mla", latent=True))
+            defaults |= {"backends": backends, "quantizations": None}
         release = attrs.evolve(
             self._release, name=name, platforms=(platform,), extensible=False, **defaults
         )
@@ -51,6 +61,7 @@ class VllmEngine:
 
     def plan(self, request: Request, settings: Settings, /) -> Plan:
         release = self._release.on(request.card)
+        check_flags_exist(settings, release.flags, release.name)
         outcome = solve(request, release, settings)
         adviser = Adviser(request, release, outcome)
         plan = attrs.evolve(
@@ -61,7 +72,7 @@ class VllmEngine:
         )
         if plan.fits:
             return attrs.evolve(plan, pin_args=as_args(pin(release, outcome)))
-        if not request.advice:
+        if not request.advice or card_has_kernels(release, request.card):
             return plan
         advice = adviser.advise()
         if any(each.args[:-1] == ("--max-model-len",) for each in advice):

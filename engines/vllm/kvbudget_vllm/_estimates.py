@@ -5,8 +5,11 @@ from kvbudget.models import GatedDeltaNet, Mamba2, Model, Split, Weights
 from kvbudget.planning import Figure
 from kvbudget.planning.toolkit import around, known
 
+_USUAL_HCCL_MIB = 200
 
-def weights(source: Weights, split: Split, nbytes: int) -> Figure:
+
+def weights(source: Weights, split: Split, nbytes: int, padding_bytes: int) -> Figure:
+    """``padding_bytes`` is what the experts' kernel may add by working on whole tiles."""
     if split.expert_tile != (1, 1):  # How far experts are padded depends on the kernel.
         return around(nbytes, 0.08 * nbytes, 0.01 * nbytes)
     tower = source.model.tower
@@ -14,8 +17,10 @@ def weights(source: Weights, split: Split, nbytes: int) -> Figure:
     counted_whole = source.checkpoint and split.tower_ranks == 1
     error = 0 if tower is None or counted_whole else tower.elements // 5
     if source.quantization:  # Kernels repack weights and scales as they load them.
-        return around(nbytes, error + 0.005 * nbytes, error + 0.02 * nbytes)
-    return around(nbytes, error, error) if error else known(nbytes, "exact")
+        return around(nbytes, error + 0.005 * nbytes, error + 0.02 * nbytes + padding_bytes)
+    if error or padding_bytes:
+        return around(nbytes, error, error + padding_bytes)
+    return known(nbytes, "exact")
 
 
 def transient(model: Model, nbytes: int) -> Figure:
@@ -23,6 +28,12 @@ def transient(model: Model, nbytes: int) -> Figure:
     if model.tower or model.has(GatedDeltaNet) or model.has(Mamba2):
         return around(nbytes, 0.5 * nbytes, 0.5 * nbytes + GiB / 2)
     return around(nbytes, 0.2 * nbytes, 0.15 * nbytes + 128 * MiB)
+
+
+def hccl_buffers(size_mib: int | None, ranks: int) -> Figure:
+    """What HCCL_BUFFSIZE adds. A communicator takes twice it, and a rank has up to three in use."""
+    extra = 2 * MiB * max(0, (size_mib or 0) - _USUAL_HCCL_MIB) * (ranks > 1)
+    return around(extra, 0, 2 * extra) if extra else known(0, "exact")
 
 
 def workspaces(nbytes: int) -> Figure:

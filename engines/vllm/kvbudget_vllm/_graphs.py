@@ -13,6 +13,7 @@ from kvbudget_vllm._batch import Batch
 from kvbudget_vllm._hardware import cuda_major
 from kvbudget_vllm._release import Release
 from kvbudget_vllm._settings import Settings
+from kvbudget_vllm._variables import Variables
 
 _LARGEST_GRAPH = 512
 _MODES = {"0": False, "NONE": False, "3": True, "VLLM_COMPILE": True}
@@ -31,8 +32,14 @@ class Compilation(NamedTuple):
     sizes: list[int]
     largest_size: int | None
 
+    @property
+    def captures(self) -> bool:
+        return self.piecewise_graphs or self.full_graphs
 
-def choose_compilation(settings: Settings, release: Release) -> Compilation:
+
+def choose_compilation(
+    model: Model, settings: Settings, variables: Variables, release: Release
+) -> Compilation:
     chosen = Config(settings.compilation_config or {}, name="--compilation-config")
     level = settings.optimization_level
     mode = chosen.get("mode")
@@ -52,14 +59,25 @@ def choose_compilation(settings: Settings, release: Release) -> Compilation:
         raise UnsupportedError(f"{what} in --compilation-config is not modelled; plan without it")
     if settings.enforce_eager:
         compiles, graphs = False, "NONE"
+    breakable = variables.vllm_use_breakable_cudagraph
+    if breakable is None:
+        breakable = model.family_name in release.uncompiled_families
     return Compilation(
-        compiles=compiles and release.compiles,
+        compiles=compiles and release.compiles and not breakable,
         # FULL also captures mixed batches, which cost about what piecewise graphs would.
-        piecewise_graphs=graphs == "FULL" or (compiles and "PIECEWISE" in graphs),
+        piecewise_graphs=graphs == "FULL" or ((compiles or breakable) and "PIECEWISE" in graphs),
         full_graphs="FULL" in graphs,
         sizes=sizes,
         largest_size=settings.max_cudagraph_capture_size or largest,
     )
+
+
+def compiling_is_charged(variables: Variables, release: Release, *, cold: bool) -> bool:
+    """Whether the profile run's peak includes that of compiling."""
+    uncached, ahead_of_time = variables.vllm_disable_compile_cache, variables.vllm_use_aot_compile
+    if ahead_of_time is None:
+        ahead_of_time = not uncached
+    return (cold or uncached) and (release.charges_compile_peak or not ahead_of_time)
 
 
 def estimate_graph_memory(

@@ -11,3 +11,8 @@ def cuda_generation(card: Card) -> tuple[int, int] | None:
 def cuda_major(card: Card) -> int | None:
     generation = cuda_generation(card)
     return generation[0] if generation else None
+
+
+def assumed_capability(card: Card) -> tuple[int, int]:
+    """A bare size is planned with Hopper's kernels, or those of its platform's like card."""
+    return card.compute_capability or (9, 0)

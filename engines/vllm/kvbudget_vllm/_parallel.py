@@ -1,14 +1,14 @@
 """How a model is spread over cards."""
 
 import itertools
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from kvbudget import InputError, UnsupportedError
 from kvbudget.models import Attention, Experts, Model, Section, Split
+from kvbudget_vllm._implementations import Built
 from kvbudget_vllm._quirks import tower_quirks
-from kvbudget_vllm._release import Release
 from kvbudget_vllm._settings import Settings
+from kvbudget_vllm._variables import Variables
 
 _PARTITION_VARIABLE = "VLLM_PP_LAYER_PARTITION"
 _VOCAB_MULTIPLE = 64
@@ -32,7 +32,7 @@ class Parallel(NamedTuple):
 
 
 def choose_parallel(
-    model: Model, settings: Settings, expert_tile: tuple[int, int], environment: Mapping[str, str]
+    model: Model, settings: Settings, expert_tile: tuple[int, int], variables: Variables
 ) -> Parallel:
     if settings.enable_expert_parallel and not model.has(Experts):
         raise InputError("this model has no experts; drop --enable-expert-parallel")
@@ -53,7 +53,8 @@ def choose_parallel(
         expert_tile=expert_tile,
         vocab_multiple=_VOCAB_MULTIPLE,
     )
-    counts = _partition(len(model.layers), settings.pipeline_parallel_size, environment)
+    listed = variables.vllm_pp_layer_partition
+    counts = _partition(len(model.layers), settings.pipeline_parallel_size, listed)
     bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
     return Parallel(split, tuple(itertools.starmap(range, bounds)), settings.data_parallel_size)
 
@@ -65,12 +66,11 @@ def split_layers(layer_count: int, stage_count: int) -> list[int]:
     return [share + (stage in favoured) for stage in range(stage_count)]
 
 
-def _partition(layer_count: int, stage_count: int, environment: Mapping[str, str]) -> list[int]:
+def _partition(layer_count: int, stage_count: int, listed: str) -> list[int]:
     if stage_count > layer_count:
         raise InputError(
             f"--pipeline-parallel-size {stage_count} is above the model's {layer_count} layers"
         )
-    listed = environment.get(_PARTITION_VARIABLE)
     if not listed:
         return split_layers(layer_count, stage_count)
     counts = [int(each) if each.strip().isdecimal() else 0 for each in listed[:4000].split(",")]
@@ -82,11 +82,11 @@ def _partition(layer_count: int, stage_count: int, environment: Mapping[str, str
     return counts
 
 
-def stage_sections(model: Model, release: Release, layers: range) -> tuple[Section, ...]:
+def stage_sections(model: Model, built: Built, layers: range) -> tuple[Section, ...]:
     """The parts of the checkpoint that the stage with these layers loads."""
     first, last = layers.start == 0, layers.stop == len(model.layers)
-    embeds = first or model.family_name in release.spare_embeddings | release.spare_heads
-    scores = last or model.family_name in release.spare_heads
+    embeds = first or built.spare_embedding
+    scores = last or built.spare_head
     held = {"embedding": embeds or (scores and model.tied), "tower": True}
     before = [name for name, wanted in held.items() if wanted]
     return (*before, *layers, *(["head"] if scores and not model.tied else []))

@@ -3,12 +3,11 @@
 import math
 from typing import NamedTuple
 
-from kvbudget.models import ModelFiles
 from kvbudget.planning import Cache, Plan, Request, Stage
 from kvbudget_vllm import _checks
 from kvbudget_vllm._cache_size import given_bytes
-from kvbudget_vllm._features import Features, read_model_files, settle
-from kvbudget_vllm._paging.pool import NULL_BLOCKS, BlockPool
+from kvbudget_vllm._features import Features, settle
+from kvbudget_vllm._paging.pool import BlockPool
 from kvbudget_vllm._rank import Rank, size_rank
 from kvbudget_vllm._release import Release
 from kvbudget_vllm._settings import Settings
@@ -25,14 +24,14 @@ class Outcome(NamedTuple):
 
 
 def solve(
-    request: Request, release: Release, settings: Settings, files: ModelFiles | None = None
+    request: Request, release: Release, settings: Settings, earlier: Features | None = None
 ) -> Outcome:
     """Every rank takes the fewest blocks that any can hold."""
-    features = settle(request, release, settings, files or read_model_files(request, settings))
+    features = settle(request, release, settings, earlier)
     pool, sizing, length = features.pool, features.sizing, features.context.length
     costs = pool.costs()
     block_bytes = [cost.block_bytes for cost in costs]
-    given = given_bytes(settings, block_bytes, length, pool.blocks_per_request(length))
+    given = given_bytes(settings, release, costs, length, pool.blocks_per_request(length))
     ranks = [
         size_rank(request, release, settings, features, *stage)
         for stage in zip(features.parallel.stages, costs, given, strict=True)
@@ -53,13 +52,20 @@ def solve(
         length = pool.longest_request(blocks, length) or length
     cache = _cache(pool, blocks, length, features.context.longest, max(block_bytes))
 
+    needed = cache.blocks_per_request + pool.reserved_blocks
     problem = (
-        _checks.request_is_free(sizing, tightest.memory)
-        or _checks.cache_has_room(release, ranks)
-        or _checks.cache_holds_a_request(sizing, ranks, cache.blocks_per_request, length)
+        _checks.card_has_kernels(release, request.card)
+        or _checks.request_is_free(sizing, tightest.memory)
+        or _checks.cache_has_room(sizing, ranks)
+        or _checks.cache_holds_a_request(sizing, ranks, needed, length)
+        or _checks.sequences_have_blocks(features, ranks)
     )
     least = pool.blocks_per_request(1 if settings.max_model_len == -1 else length)
-    strained = fewest - NULL_BLOCKS < least or any(rank.memory.headroom.low < 0 for rank in ranks)
+    strained = (
+        fewest - pool.reserved_blocks < least
+        or any(rank.memory.headroom.low < 0 for rank in ranks)
+        or _checks.may_lack_blocks_for_graphs(features, ranks)
+    )
     plan = Plan(
         fits=problem is None,
         marginal=problem is None and strained,
@@ -75,6 +81,7 @@ def solve(
             "pipeline_parallel_size": len(ranks),
             "dtype": features.dtypes.model,
             "kv_cache_dtype": features.dtypes.cache,
+            "attention_backend": ", ".join(features.kernels.names),
         },
         memory=tightest.memory,
         cache=cache,

@@ -1,103 +1,150 @@
 """Where vLLM's own model classes depart from what a family's config says."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-import attrs
-
-from kvbudget import UnsupportedError
-from kvbudget.models import Attention, Model, ModelFiles, read_model, text_config
+from kvbudget.models import Attention, Kind, Model
+from kvbudget_vllm._settings import Settings
 
 
 class Quirks(NamedTuple):
-    """``ties`` ties or unties the embeddings whatever the config says.
+    """The first five are of vLLM's own class for the family, and the rest of any class.
 
-    ``window_extra`` is added to the window. ``state_dtype_field`` names the field that gives a
-    recurrent state's dtype. ``beyond_flashinfer`` keeps FlashInfer from the family before Hopper.
+    ``ties`` ties or unties the embeddings whatever the config says, and ``ignores`` lists fields
+    that the class does not read. With ``derives_head_size`` it may divide the hidden size instead
+    of reading ``head_dim``. ``window_extra`` is added to the window, and ``some_windows`` says what
+    becomes of a window on only some layers. With ``own_class_only``, transformers' class cannot
+    run the family or has other shapes. ``state_dtype_field`` gives a recurrent state's dtype, and
+    ``sinks`` may name the fields that give full and windowed layers attention sinks.
     """
 
     ties: bool | None = None
+    ignores: tuple[str, ...] = ()
+    derives_head_size: bool = False
     window_extra: int = 0
+    some_windows: Literal["kept", "dropped", "refused"] = "kept"
+    own_class_only: bool = False
     refuses_float16: bool = False
     ignores_cache_dtype: bool = False
-    beyond_flashinfer: bool = False
+    needs_window: bool = False
+    sinks: bool | tuple[str, str] = False
     state_dtype_field: str | None = None
 
 
 class TowerQuirks(NamedTuple):
-    """When a tower is split over the ranks, and whether an item must be prefilled in one batch."""
+    """``architecture`` is a pattern for how the registered class's name begins.
 
+    ``sharded`` says when the tower is split over the ranks. With ``image_prefix`` an image's tokens
+    attend to one another, and so must be prefilled in one batch; a string names the field that says
+    so. ``image_tokens`` is the largest item without video.
+    """
+
+    architecture: str = ""
     sharded: Literal["always", "by_default", "never"] = "by_default"
-    unsplit_items: bool = False
+    image_prefix: bool | str = False
+    prefix_in_windows_only: bool = False
+    image_tokens: int | None = None
 
 
 _UNTIED = Quirks(ties=False)
-_FAMILIES = {
+_OWN_CLASS = Quirks(own_class_only=True)
+_DERIVED_HEADS = Quirks(derives_head_size=True)
+_QWEN2 = Quirks(derives_head_size=True, some_windows="refused")
+_QWEN3_5 = Quirks(own_class_only=True, state_dtype_field="mamba_ssm_dtype")
+FAMILIES = {
+    "chatglm": _OWN_CLASS,
     "cohere": Quirks(ties=True),
     # Cohere's window leaves out the token itself, and vLLM's includes it.
-    "cohere2": Quirks(window_extra=1),
+    "cohere2": Quirks(ties=True, window_extra=1),
     "deepseek_v2": _UNTIED,
     "deepseek_v3": _UNTIED,
-    "falcon": Quirks(ignores_cache_dtype=True),
-    "gemma2": Quirks(ties=True, refuses_float16=True),
+    "falcon": Quirks(
+        ignores=("ffn_hidden_size",),
+        derives_head_size=True,
+        own_class_only=True,
+        ignores_cache_dtype=True,
+    ),
+    "gemma2": Quirks(ties=True, own_class_only=True, refuses_float16=True),
     "gemma3_text": Quirks(refuses_float16=True),
-    "gemma4_text": Quirks(beyond_flashinfer=True),
+    "gemma4_text": Quirks(own_class_only=True, needs_window=True),
     "glm4": Quirks(refuses_float16=True),
     "glm4_moe": _UNTIED,
     "glm4_moe_lite": _UNTIED,
-    "gpt_oss": Quirks(ties=False, beyond_flashinfer=True),
-    "kimi_k2": _UNTIED,
-    "mimo_v2_flash": _UNTIED,
+    "gpt2": _OWN_CLASS,
+    "gpt_oss": Quirks(ties=False, own_class_only=True, sinks=True),
+    "granitemoe": _DERIVED_HEADS,
+    "granitemoehybrid": Quirks(derives_head_size=True, own_class_only=True),
+    "kimi_k2": Quirks(ties=False, own_class_only=True),
+    "llama4_text": _OWN_CLASS,
+    "mimo": _QWEN2._replace(own_class_only=True),
+    "mimo_v2_flash": Quirks(
+        ties=False,
+        own_class_only=True,
+        needs_window=True,
+        sinks=("add_full_attention_sink_bias", "add_swa_attention_sink_bias"),
+    ),
     "minimax_m2": _UNTIED,
-    "nemotron_h": Quirks(ties=False, state_dtype_field="mamba_ssm_cache_dtype"),
+    "nemotron_h": Quirks(
+        ties=False, own_class_only=True, state_dtype_field="mamba_ssm_cache_dtype"
+    ),
+    "olmo": _DERIVED_HEADS,
+    "olmo2": _DERIVED_HEADS,
+    "olmo3": _DERIVED_HEADS,
+    "olmoe": _DERIVED_HEADS,
+    "opt": _OWN_CLASS,
+    "phi": _DERIVED_HEADS,
     "phimoe": _UNTIED,
-    "qwen3_5_moe_text": Quirks(state_dtype_field="mamba_ssm_dtype"),
-    "qwen3_5_text": Quirks(state_dtype_field="mamba_ssm_dtype"),
-    "qwen3_next": _UNTIED,
+    "qwen2": _QWEN2,
+    "qwen2_moe": _DERIVED_HEADS,
+    "qwen3": Quirks(some_windows="dropped"),
+    "qwen3_5_moe_text": _QWEN3_5,
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_next": Quirks(ties=False, own_class_only=True),
+    "starcoder2": _DERIVED_HEADS,
 }
-_TOWERS = {
-    "gemma3": TowerQuirks("always", unsplit_items=True),
-    "gemma4": TowerQuirks("never", unsplit_items=True),
-    "mistral3": TowerQuirks("always"),
-    "pixtral": TowerQuirks("always"),
+TOWERS = {
+    "gemma3": TowerQuirks("Gemma3", "always", image_prefix=True),
+    "gemma4": TowerQuirks(
+        "Gemma4",
+        "never",
+        image_prefix="use_bidirectional_attention",
+        prefix_in_windows_only=True,
+        image_tokens=280,
+    ),
+    "kimi_k25": TowerQuirks("KimiK25"),
+    "llama4": TowerQuirks("Llama4"),
+    "mistral3": TowerQuirks("Mistral3|Pixtral", "always"),
+    "pixtral": TowerQuirks("Mistral3|Pixtral", "always"),
+    "qwen2_5_vl": TowerQuirks("Qwen2_5_VL"),
+    "qwen2_vl": TowerQuirks("Qwen2VL"),
+    "qwen3_5": TowerQuirks("Qwen3_5"),
+    "qwen3_5_moe": TowerQuirks("Qwen3_5Moe"),
+    "qwen3_vl": TowerQuirks("Qwen3VL"),
+    "qwen3_vl_moe": TowerQuirks("Qwen3VLMoe"),
 }
 
 
 def quirks(model: Model) -> Quirks:
-    return _FAMILIES.get(model.family_name, Quirks())
+    return FAMILIES.get(model.family_name, Quirks())
 
 
 def tower_quirks(model: Model) -> TowerQuirks:
-    return _TOWERS.get(model.wrapper or "", TowerQuirks()) if model.tower else TowerQuirks()
+    return TOWERS.get(model.wrapper or "", TowerQuirks()) if model.tower else TowerQuirks()
 
 
-def as_configured(files: ModelFiles) -> Model:
-    """The model as vLLM builds it by default."""
-    return read_model(files.config, _changes(files))
+def has_layers(model: Model, kind: Kind) -> bool:
+    return any(isinstance(part, Attention) and part.kind == kind for part in model.parts)
 
 
-def as_served(files: ModelFiles, model: Model, windows: bool, tower: bool) -> Model:
-    """The same, perhaps without its windows or its tower."""
-    if not windows and has_windows(model):
-        model = read_model(files.config, _changes(files) | {"sliding_window": None})
-    if not tower:
-        return attrs.evolve(model, tower=None)
-    if model.tower and model.tower.beside_audio:
-        raise UnsupportedError(
-            "an audio tower ('audio_config') is not modelled; pass --language-model-only"
-        )
-    return model
+def has_sinks(model: Model, windowed: bool) -> bool:
+    sinks = quirks(model).sinks
+    return model.config.flag(sinks[windowed]) if isinstance(sinks, tuple) else sinks
 
 
-def has_windows(model: Model) -> bool:
-    return any(isinstance(part, Attention) and part.kind == "sliding" for part in model.parts)
+def attends_within_images(model: Model) -> bool:
+    prefix = tower_quirks(model).image_prefix
+    return model.config.get(prefix) == "vision" if isinstance(prefix, str) else prefix
 
 
-def _changes(files: ModelFiles) -> dict[str, Any]:
-    family, config = text_config(files.config)
-    own = _FAMILIES.get(family, Quirks())
-    changes: dict[str, Any] = {}
-    if own.ties is not None:
-        changes["tie_word_embeddings"] = own.ties
-    if own.window_extra and (window := config.optional_size("sliding_window")):
-        changes["sliding_window"] = window + own.window_extra
-    return changes
+def largest_item_tokens(model: Model, settings: Settings) -> int:
+    images_alone = None if settings.accepts("video") else tower_quirks(model).image_tokens
+    return images_alone or (model.tower.item_tokens if model.tower else 0)

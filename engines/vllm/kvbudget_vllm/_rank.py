@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import attrs
 
-from kvbudget.models import Section, Shard, Split, Weights, shards, vocab_rows
+from kvbudget.models import Experts, Model, Section, Shard, Split, Weights, shards, vocab_rows
 from kvbudget.planning import Figure, Memory, Request
 from kvbudget.planning.toolkit import (
     Estimates,
@@ -15,9 +15,9 @@ from kvbudget.planning.toolkit import (
     estimate_non_torch,
     known,
 )
-from kvbudget_vllm import _attention, _estimates
+from kvbudget_vllm import _estimates
 from kvbudget_vllm._features import Features
-from kvbudget_vllm._graphs import estimate_graph_memory
+from kvbudget_vllm._graphs import compiling_is_charged, estimate_graph_memory
 from kvbudget_vllm._paging.pool import BlockCost
 from kvbudget_vllm._parallel import stage_sections
 from kvbudget_vllm._release import Release
@@ -26,6 +26,7 @@ from kvbudget_vllm._startup import Encoding, Startup, Work, play_startup, read_p
 from kvbudget_vllm._tensors import Logits
 
 _PROMPT_LOGPROB_ROWS = 1024
+_EXPERT_TILE = 128  # FlashInfer's expert kernels pad a rank's share of the width up to this.
 _MOST_CONTEXT_TOKENS = 64 * 1024
 
 
@@ -33,6 +34,19 @@ class Rank(NamedTuple):
     startup: Startup
     cost: BlockCost
     memory: Memory
+
+    @property
+    def ceiling(self) -> Figure:
+        """The cache that the profile run alone would allow, with nothing for graphs or a margin."""
+        memory = self.memory
+        costs = added(memory.weights, memory.activations, memory.non_torch)
+        left = memory.requested.bytes + self.startup.fragment_bytes
+        return Figure(
+            bytes=left - costs.bytes,
+            low=left - costs.high,
+            high=left - costs.low,
+            basis=costs.basis,
+        )
 
 
 def size_rank(
@@ -46,9 +60,13 @@ def size_rank(
 ) -> Rank:
     """``cache_bytes`` is the cache's size if the user fixed it."""
     model, parallel, sizing = features.model, features.parallel, features.sizing
-    sections = stage_sections(model, release, layers)
+    sections = stage_sections(model, features.built, layers)
     tensors = request.reuse(_tensors, features.weights, sections, parallel.split)
-    weights = _estimates.weights(features.weights, parallel.split, sum(tensors))
+    padding = 0
+    if request.card.platform == "cuda" and _has_ragged_experts(model, parallel.split):
+        tiled = parallel.split._replace(expert_tile=(1, _EXPERT_TILE))
+        padding = sum(request.reuse(_tensors, features.weights, sections, tiled)) - sum(tensors)
+    weights = _estimates.weights(features.weights, parallel.split, sum(tensors), max(0, padding))
     if request.profile:
         startup = _from_profile(request, settings, features, weights if not layers.start else None)
         weights, workspaces, transient, non_torch = (
@@ -66,10 +84,8 @@ def size_rank(
         workspaces = _estimates.workspaces(startup.workspace_bytes)
         transient = _estimates.transient(model, startup.transient_bytes)
         libraries = estimate_non_torch(request.card, parallel.ranks)
-        non_torch = added(libraries, known(startup.other_bytes, "exact"))
-    attention = _attention.workspace_bytes(
-        model, request.card, settings.attention_backend, features.dtypes.cache
-    )
+        buffers = _estimates.hccl_buffers(features.variables.hccl_buffsize, parallel.ranks)
+        non_torch = added(libraries, buffers, known(startup.other_bytes, "exact"))
     estimates = Estimates(
         context=estimate_context(request, parallel.ranks),
         weights=weights,
@@ -82,16 +98,34 @@ def size_rank(
             model,
             request.card,
             layer_count=len(layers),
-            workspace_bytes=attention,
+            workspace_bytes=features.kernels.workspace_bytes,
             warms_up=sizing.extensible,
         ),
         fragment_bytes=startup.fragment_bytes,
         unused_bytes=startup.unused_bytes,
     )
-    memory = divide_card(request, estimates, sizing.rule, sizing.utilization, cache_bytes)
+    taken = None if cache_bytes is None else cost.budget_bytes(cache_bytes)
+    memory = divide_card(request, estimates, sizing.rule, sizing.utilization, taken)
+    if cost.usable_share < 1:
+        memory = _with_unshared_groups(memory, cost, cache_bytes)
     if not sizing.extensible:
         memory = _with_unseen_errors(memory)
     return Rank(startup, cost, memory)
+
+
+def _with_unshared_groups(memory: Memory, cost: BlockCost, cache_bytes: int | None) -> Memory:
+    """The engine reports the cache that it could have had with shared buffers, and holds more."""
+    whole = memory.kv_cache
+    if cache_bytes is None:
+        middle, low, high = (
+            min(nbytes, cost.usable_bytes(nbytes))
+            for nbytes in (whole.bytes, whole.low, whole.high)
+        )
+        cache = Figure(bytes=middle, low=low, high=high, basis=whole.basis)
+    else:
+        cache = known(cache_bytes, whole.basis)
+    rest = known(whole.bytes - cache.bytes, "exact")
+    return attrs.evolve(memory, kv_cache=cache, non_torch=added(memory.non_torch, rest))
 
 
 def _with_unseen_errors(memory: Memory) -> Memory:
@@ -99,6 +133,12 @@ def _with_unseen_errors(memory: Memory) -> Memory:
     errors = sum(figure.high - figure.bytes for figure in (memory.context, memory.graphs))
     low = min(memory.headroom.low, memory.headroom.bytes - errors)
     return attrs.evolve(memory, headroom=attrs.evolve(memory.headroom, low=low))
+
+
+def _has_ragged_experts(model: Model, split: Split) -> bool:
+    sharers = 1 if split.expert_parallel else split.ranks
+    experts = (part for part in model.parts if isinstance(part, Experts))
+    return any(part.width // sharers % _EXPERT_TILE for part in experts)
 
 
 def _tensors(weights: Weights, sections: tuple[Section, ...], split: Split) -> tuple[int, ...]:
@@ -133,7 +173,8 @@ def _work(
         tokens = max(batch.tokens, min(model.tower.item_tokens, length))
         encoding = Encoding(model.tower, tokens, split.tower_ranks)
     expands = any(shard.context_width for shard in sorts)
-    charged = compiles and request.cold and first and release.charges_compile_peak
+    charged = compiles and first
+    charged = charged and compiling_is_charged(features.variables, release, cold=request.cold)
     return Work(
         allocator=request.card.allocator,
         tensors=tensors,

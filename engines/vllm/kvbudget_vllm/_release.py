@@ -1,53 +1,97 @@
-"""What can differ between releases of vLLM, and between platforms in one release."""
+"""What can differ between releases of vLLM, and between cards in one release."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
 from kvbudget import GiB
 from kvbudget.cards import Card
-from kvbudget.planning.toolkit import BudgetRule, Flags
+from kvbudget.models import GatedDeltaNet, Model
+from kvbudget.planning.toolkit import BudgetRule
+from kvbudget_vllm._attention.backend import Backends
+from kvbudget_vllm._implementations import Implementations
+from kvbudget_vllm._options import Options
+from kvbudget_vllm._quantization import Method
+from kvbudget_vllm._settings import Settings
 from kvbudget_vllm._tensors import Sampler
+
+if TYPE_CHECKING:
+    from kvbudget_vllm._features import Features
+
+Refusal = Callable[["Features", Settings], str | None]
+"""Why the engine would not start with these features, and what to change; None if it would."""
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class Release:
-    """One release's defaults and rules. ``by_platform`` has the fields that a platform changes.
-
-    ``rule`` sizes the cache after the profile run. Where it is ``extensible``, it is by default
-    sized after warm-up instead, leaving at least ``margin_floor_bytes`` free. ``batch_defaults``
-    gives a card's batched tokens and sequences, for the server or offline.
-
-    ``checkpoints_delta_nets`` says whether a card's prefill kernel saves a gated delta net's state
-    inside a chunk; it is None where recurrent layers follow rules that are not modelled.
-    ``aligns_all_stages`` means that a pipeline stage with no attention layer still gets the block
-    size that recurrent layers need. The families listed last keep an embedding, or that and an
-    output head, on every pipeline stage.
-    """
+    """One release's defaults and rules."""
 
     name: str
     title: str
     platforms: tuple[str, ...]
-    by_platform: Mapping[str, Mapping[str, Any]] = attrs.field(factory=dict)
-    flags: Flags
+    # The fields that differ on a card with this platform or architecture.
+    by_card: Mapping[str, Mapping[str, Any]] = attrs.field(factory=dict)
+    # The oldest NVIDIA cards for which its wheels have kernels.
+    least_capability: tuple[int, int] = (0, 0)
+    flags: Options
+    variables: Options
+    refusals: Sequence[Refusal]
+
+    implementations: Implementations
+    # None where a fork's methods are not known, and so not checked.
+    quantizations: Mapping[str, Method] | None
+    yarn_extends_context: bool
+    # A card's batched tokens and sequences, for the server or offline.
+    batch_defaults: Callable[[Card, bool], tuple[int, int]]
+    batches_in_flight: Callable[[Settings], int]
+    sampler: Sampler
+    compiles: bool = True
+    charges_compile_peak: bool = True
+    # The families whose graphs it captures in pieces without compiling them.
+    uncompiled_families: frozenset[str] = frozenset()
+
     utilization: float
+    # Sizes the cache after the profile run. An extensible cache is sized after warm-up instead.
     rule: BudgetRule
     extensible: bool = False
     margin_floor_bytes: int = GiB
     reserves_graphs: bool = True
-    compiles: bool = True
-    charges_compile_peak: bool = True
-    batch_defaults: Callable[[Card, bool], tuple[int, int]]
-    sampler: Sampler
+    reads_cache_bytes: bool = True
+    counts_null_block: bool
+    # Whether a model's cache groups overlay one another in one buffer, or each layer has its own.
+    groups_share_memory: Callable[[Model], bool] = lambda model: True
+
+    backends: Backends
+    # Whether layers that attend only to earlier tokens are spared an image's demands on backends.
+    image_prefix_by_layer: bool = False
     block_size: int
+    # Whether several backends get a block size that they all prefer, as one alone does.
+    backends_share_a_preference: bool = False
     block_size_is_forced: bool = False
+    window_blocks_divide: bool = False
     quantized_cache: bool = True
-    checkpoints_delta_nets: Callable[[Card], bool] | None
-    aligns_all_stages: bool = True
-    spare_embeddings: frozenset[str]
-    spare_heads: frozenset[str]
+    # Whether a card's prefill kernel saves a gated delta net's state inside a chunk; None where
+    # recurrent layers follow rules that are not modelled.
+    checkpoints_delta_nets: Callable[[Card, GatedDeltaNet], bool] | None
+    # Whether a stage with no attention layer still gets the block size that recurrent layers need.
+    aligns_all_stages: bool
 
     def on(self, card: Card) -> "Release":
-        changes = self.by_platform.get(card.platform)
-        return attrs.evolve(self, **changes) if changes else self
+        return _varied(self, card.platform, card.architecture)
+
+    def refusals_but(self, dropped: Refusal) -> list[Refusal]:
+        return [refusal for refusal in self.refusals if refusal is not dropped]
+
+    def vary(self, key: str, **changes: Any) -> "Release":
+        """Change some fields on the cards of one platform or architecture."""
+        varied = {**self.by_card.get(key, {}), **changes}
+        return attrs.evolve(self, by_card={**self.by_card, key: varied})
+
+
+@functools.lru_cache(maxsize=64)
+def _varied(release: Release, *keys: str | None) -> Release:
+    for changes in filter(None, (release.by_card.get(key or "") for key in keys)):
+        release = attrs.evolve(release, **changes)
+    return release

@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 
 from kvbudget import MiB, format_size
-from kvbudget.models import LatentAttention
 from kvbudget.planning import Memory, Request
 from kvbudget.planning.toolkit import profile_warnings
-from kvbudget_vllm._attention import has_fp8_kernel
+from kvbudget_vllm._checks import may_lack_blocks_for_graphs
 from kvbudget_vllm._planner import Outcome
 from kvbudget_vllm._release import Release
+from kvbudget_vllm._variables import unread_variables
 
 
 def notes(request: Request, release: Release, outcome: Outcome) -> Iterator[str]:
-    plan, settings, features, _, (startup, _, _) = outcome
+    plan, settings, features, _, (startup, cost, _) = outcome
     model, dtypes = features.model, features.dtypes
     if not (settings.max_num_seqs and settings.max_num_batched_tokens):
         entry = "LLM()" if request.offline else "the server"
@@ -51,12 +51,13 @@ def notes(request: Request, release: Release, outcome: Outcome) -> Iterator[str]
         )
     elif settings.block_size not in (None, plan.cache.block_size):
         yield f"{release.name} replaces --block-size with {plan.cache.block_size}."
-    elif (
-        not settings.block_size
-        and settings.attention_backend == "auto"
-        and model.has(LatentAttention)
-    ):
-        yield "Some latent-attention kernels pick a larger block; --block-size settles it."
+    if cost.usable_share < 1:
+        yield (
+            f"{release.name} gives each layer a buffer of its own, so only {cost.usable_share:.0%} "
+            "of the budget counts as cache. The rest is shown as non-torch memory."
+        )
+    if unread := unread_variables(request.environment, release.variables):
+        yield f"{release.name} does not read {', '.join(unread)}."
     if settings.data_parallel_size > 1:
         yield f"The figures are for each of the {settings.data_parallel_size} replicas."
     if plan.fits and not request.measured:
@@ -91,15 +92,17 @@ def warnings(request: Request, release: Release, outcome: Outcome) -> Iterator[s
     if quantization and quantization.unknown:
         yield (
             f"Weights ({quantization.unknown}) are taken to load at their saved "
-            f"size. Whether {release.name} can load that format was not checked."
+            f"size. Whether {release.name} has kernels for them was not checked."
         )
-    if dtypes.cache.startswith("fp8") and not has_fp8_kernel(
-        features.model, card, settings.attention_backend, dtypes.cache
-    ):
+    if settings.kv_cache_memory_bytes and not release.reads_cache_bytes:
         yield (
-            f"{release.name} will probably refuse an fp8 cache for this model on {card.name}: "
-            "its kernels need compute capability 8.9. Plan with "
-            f"--kv-cache-dtype {dtypes.model}."
+            f"{release.name} ignores --kv-cache-memory-bytes on {card.name}; "
+            "--num-gpu-blocks-override fixes its cache."
+        )
+    if plan.fits and not plan.cache.resident_requests:
+        yield (
+            f"{release.name} starts, but its check forgets the block that is never handed out, so "
+            "a request of full length would wait for ever; shorten the context by a block."
         )
     if not release.aligns_all_stages and any(
         group.kind == "recurrent" and group.span for group in features.pool.groups
@@ -123,6 +126,11 @@ def warnings(request: Request, release: Release, outcome: Outcome) -> Iterator[s
         yield (
             f"The headroom of {format_size(headroom.bytes)} is less than the estimates' error, so "
             "start-up may run out of memory; give the engine a smaller share or cache."
+        )
+    elif plan.fits and may_lack_blocks_for_graphs(features, outcome.ranks):
+        yield (
+            f"At the low end of the estimates there would be fewer blocks than the "
+            f"{features.batch.sequences:,} sequences of a decode graph; lower --max-num-seqs."
         )
     elif plan.marginal:
         yield (

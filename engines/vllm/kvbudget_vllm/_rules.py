@@ -1,12 +1,16 @@
 """How vLLM turns what a rank uses into a budget."""
 
 from kvbudget import Budget
-from kvbudget.planning.toolkit import Usage
+from kvbudget.planning.toolkit import BudgetRule, Usage
 
 
 def after_profile(usage: Usage) -> Budget:
     costs = {"consumed": usage.consumed_bytes, "transient": usage.transient_bytes}
     return usage.budget("default", costs, reserves={"graphs": usage.graph_bytes})
+
+
+def without_graphs(rule: BudgetRule, usage: Usage) -> Budget:
+    return rule(usage._replace(graph_bytes=0))
 
 
 def after_warmup(usage: Usage, *, margin_floor_bytes: int) -> Budget:

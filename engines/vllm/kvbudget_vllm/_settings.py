@@ -24,8 +24,12 @@ def _length(value: Any) -> int:
     return -1 if str(value).strip().lower() in ("-1", "auto") else read_count(_MOST_TOKENS)(value)
 
 
+def _name(value: Any) -> str:
+    return str(value).strip().lower()
+
+
 def _load_format(value: Any) -> str:
-    name = str(value).strip().lower()
+    name = _name(value)
     if name in ("bitsandbytes", "gguf"):
         raise UnsupportedError(f"{name} weights are not modelled")
     return name
@@ -39,6 +43,8 @@ class Settings:
     tensor_parallel_size: int = setting(read_count(_MOST_RANKS), "cards that split each layer", 1)
     pipeline_parallel_size: int = setting(read_count(_MOST_RANKS), "pipeline stages", 1)
     data_parallel_size: int = setting(read_count(_MOST_RANKS), "replicas of a dense model", 1)
+    data_parallel_size_local: int = setting(read_count(_MOST_RANKS, least=0), "on this node", 0)
+    nnodes: int = setting(read_count(_MOST_RANKS), "nodes that share the ranks", 1)
     enable_expert_parallel: bool = setting(read_switch, "give each rank whole experts", False)
     gpu_memory_utilization: float | None = setting(read_fraction, "this engine's share of a card")
     kv_cache_memory_bytes: int | None = setting(read_size, "the cache's size on each rank")
@@ -46,6 +52,10 @@ class Settings:
     kv_tokens: int | None = setting(read_count(1 << 32), "size the cache for N tokens (not vLLM's)")
     max_num_seqs: int | None = setting(read_count(1 << 20), "requests in a batch")
     max_num_batched_tokens: int | None = setting(read_count(_MOST_TOKENS), "tokens in a batch")
+    max_num_active_seqs: int | None = setting(read_count(1 << 20), "requests that run at once")
+    long_prefill_token_threshold: int = setting(
+        read_count(_MOST_TOKENS, least=0), "tokens of one prompt in a batch", 0
+    )
     dtype: str = setting(
         read_choice("auto", "bfloat16", "float16", "float32", half="float16", float="float32"),
         "the dtype of unquantized weights and of activations",
@@ -60,6 +70,7 @@ class Settings:
         "auto",
     )
     quantization: str | None = setting(str, "fp8 quantizes an unquantized checkpoint on loading")
+    allow_deprecated_quantization: bool = setting(read_switch, "load FBGEMM's FP8", False)
     block_size: int | None = setting(read_count(1 << 20), "tokens in a block")
     enforce_eager: bool = setting(read_switch, "no compilation and no graphs", False)
     max_cudagraph_capture_size: int | None = setting(read_count(1 << 16), "tokens in a graph")
@@ -89,14 +100,7 @@ class Settings:
     performance_mode: str = setting(
         read_choice("balanced", "interactivity", "throughput"), "scales batch defaults", "balanced"
     )
-    attention_backend: str = setting(
-        read_choice(
-            *("auto", "flash_attn", "flashinfer", "triton_attn"),
-            *("cutlass_mla", "flash_attn_mla", "flashinfer_mla", "flashmla", "triton_mla"),
-        ),
-        "the attention kernels",
-        "auto",
-    )
+    attention_backend: str = setting(_name, "the attention kernels", "auto")
     language_model_only: bool = setting(read_switch, "leave out the vision tower", False)
     limit_mm_per_prompt: Mapping[str, Any] | None = setting(read_object, "all zero means text only")
     mm_encoder_tp_mode: str = setting(

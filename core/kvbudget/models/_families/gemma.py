@@ -86,6 +86,8 @@ FAMILIES = {
     "gemma4_text": Family(
         architecture="Gemma4",
         layers=_gemma4,
+        ignores=("sliding_window_pattern",),
+        has_layer_inputs=True,
         defaults=defaults(
             131072, kv_heads=4, tied=True, window=512, head_dim=256, hidden_size_per_layer_input=256
         ),

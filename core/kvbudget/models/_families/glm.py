@@ -23,7 +23,7 @@ def _chatglm(config: Config) -> list[Layer]:
         mlp_bias="add_bias_linear",
         mlp_width="ffn_hidden_size",
     )
-    attention = shape.attention(config, "sliding")
+    attention = shape.attention(config, shape.kinds(config)[0])
     if config.flag("multi_query_attention"):
         attention = attrs.evolve(attention, kv_heads=config.size("multi_query_group_num", 1))
     norms = Unsplit(elements=2 * config.size("hidden_size"))
@@ -36,6 +36,9 @@ FAMILIES = {
         architecture="ChatGLM",
         layers=_chatglm,
         defaults=defaults(2048),
+        aliases={"num_hidden_layers": ("num_layers",), "max_position_embeddings": ("seq_length",)},
+        ignores=("head_dim", "num_key_value_heads"),
+        vocab_field="padded_vocab_size",
     ),
     "glm": Family(architecture="Glm", layers=Transformer(output_bias=False), defaults=_GLM),
     "glm4": Family(
@@ -52,6 +55,7 @@ FAMILIES = {
             mixture=_GLM_EXPERTS,
         ),
         defaults=defaults(131072, kv_heads=8, first_k_dense_replace=1, n_shared_experts=1),
+        ignores=("moe_layer_freq",),
     ),
     "glm4_moe_lite": Family(
         architecture="Glm4MoeLite",

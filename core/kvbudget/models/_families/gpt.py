@@ -9,6 +9,13 @@ from kvbudget.models._family import Family
 from kvbudget.models._parts import Layer, Unsplit
 from kvbudget.models._transformer import Mixture, Transformer
 
+_SIZES = {
+    "hidden_size": ("n_embd", "n_embed"),
+    "num_hidden_layers": ("n_layer",),
+    "num_attention_heads": ("n_head",),
+}
+_WHOLE_HEADS = ("num_key_value_heads", "head_dim")
+
 
 def _falcon(config: Config) -> list[Layer]:
     renewed = config.flag("new_decoder_architecture")
@@ -39,11 +46,15 @@ FAMILIES = {
         architecture="Falcon",
         layers=_falcon,
         defaults=defaults(2048, tied=True, multi_query=True, parallel_attn=True),
+        aliases=_SIZES,
+        ignores=_WHOLE_HEADS,
         final_norm_vectors=2,
     ),
     "gpt2": Family(
         architecture="GPT2",
-        layers=attrs.evolve(BIASED, attention_name="attn", mlp_widening=4),
+        layers=attrs.evolve(BIASED, attention_name="attn", mlp_width="n_inner", mlp_widening=4),
+        aliases=_SIZES | {"max_position_embeddings": ("n_positions",)},
+        ignores=_WHOLE_HEADS,
         defaults=defaults(1024, tied=True),
         final_norm_vectors=2,
         position_offset=0,
@@ -52,6 +63,7 @@ FAMILIES = {
         architecture="GPTNeoX",
         layers=attrs.evolve(BIASED, input_bias="attention_bias", output_bias="attention_bias"),
         defaults=defaults(2048, attention_bias=True),
+        ignores=_WHOLE_HEADS,
         final_norm_vectors=2,
     ),
     "gpt_oss": Family(
@@ -63,7 +75,9 @@ FAMILIES = {
     ),
     "opt": Family(
         architecture="OPT",
-        layers=BIASED,
+        layers=attrs.evolve(BIASED, mlp_width="ffn_dim"),
+        ignores=_WHOLE_HEADS,
+        has_embedding_projection=True,
         defaults=defaults(2048, tied=True),
         final_norm_vectors=2,
         position_offset=2,

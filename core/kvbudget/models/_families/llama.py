@@ -40,6 +40,7 @@ FAMILIES = {
         architecture="Olmo3",
         layers=attrs.evolve(_OLMO2, local_layers=all_but_every("sliding_window_pattern", 4)),
         defaults=defaults(2048, window=4096),
+        ignores=("sliding_window_pattern",),
     ),
     "olmoe": Family(
         architecture="Olmoe",

@@ -32,6 +32,7 @@ def _nemotron_h(config: Config) -> list[Layer]:
         shared_count="n_shared_experts",
         gated=False,
         float32_router=True,
+        latent_width="moe_latent_size",
     )
     shape = Transformer(attention_name="mixer", mlp_name="mixer", gated_mlp=False, mixture=mixture)
     norm = Unsplit(elements=config.size("hidden_size"))

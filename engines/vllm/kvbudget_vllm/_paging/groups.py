@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import attrs
 
@@ -19,11 +19,13 @@ class LayerCache:
 
     ``unit_bytes`` is one token's keys and values, or a recurrent layer's whole state. ``span`` is
     the window or the chunk, in tokens; or a recurrent layer's own block size, if it has one.
+    ``kernel_blocks`` are the only block sizes that a windowed layer's kernel takes, if it has such.
     """
 
     kind: Kind
     unit_bytes: int
     span: int = 0
+    kernel_blocks: tuple[int, ...] = ()
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -31,11 +33,13 @@ class Paging:
     """The engine's choices that shape pages.
 
     A request holds up to ``state_blocks`` of each recurrent group. ``state_span`` is the tokens
-    that one such block stands for, or None if that follows the attention block.
+    that one such block stands for, or None if that follows the attention block. With
+    ``window_blocks_divide``, a windowed layer's smaller block divides the main one if it can.
     """
 
     block_size: int
     hybrid: bool = True
+    window_blocks_divide: bool = False
     state_alignment: int = 1
     state_blocks: int = 1
     state_span: int | None = None
@@ -82,24 +86,23 @@ def group_layers(layers: Mapping[Slot, LayerCache], paging: Paging) -> tuple[Gro
     """Group a whole model's caches as vLLM does."""
     shapes = set(layers.values())
     block_size = _aligned_block_size(shapes, paging)
-    policies = {(shape.kind, shape.span) for shape in shapes}
+    blocks = {shape: _own_block_size(shape, block_size, paging) for shape in shapes}
+    policies = {(shape.kind, shape.span, blocks[shape]) for shape in shapes}
     if len(policies) > 1 and not paging.hybrid:
         if any(shape.kind == "recurrent" for shape in shapes):
             raise InputError(
                 "recurrent layers need the hybrid cache manager; "
                 "drop --disable-hybrid-kv-cache-manager"
             )
-        policies = {("full", 0)}
+        policies = {("full", 0, block_size)}
     if len(policies) == 1:
-        [(kind, span)] = policies
-        pages = {index: layer.unit_bytes * block_size for index, layer in layers.items()}
-        return (
-            Group(kind=kind, span=span, block_size=block_size, state_blocks=0, page_bytes=pages),
-        )
+        [(kind, span, tokens)] = policies
+        pages = {index: layer.unit_bytes * tokens for index, layer in layers.items()}
+        return (Group(kind=kind, span=span, block_size=tokens, state_blocks=0, page_bytes=pages),)
 
-    page = block_size * max(shape.unit_bytes for shape in shapes if shape.kind != "recurrent")
+    page = max(shape.unit_bytes * blocks[shape] for shape in shapes if shape.kind != "recurrent")
     keys = {
-        shape: (shape.kind, shape.span, _tokens_in_page(shape, page, block_size, paging))
+        shape: (shape.kind, shape.span, _tokens_in_page(shape, page, blocks[shape], paging))
         for shape in shapes
     }
     buckets: defaultdict[tuple[Kind, int, int], list[Slot]] = defaultdict(list)
@@ -119,6 +122,19 @@ def group_layers(layers: Mapping[Slot, LayerCache], paging: Paging) -> tuple[Gro
         for (kind, span, tokens), members in buckets.items()
         for first in range(ceil_div(len(members), group_size))
     )
+
+
+def widest_share(groups: Iterable[Group]) -> float:
+    """The widest group's part of what a block takes when no groups overlay one another."""
+    widths = [sum(group.page_bytes.values()) for group in groups]
+    return max(widths) / sum(widths)
+
+
+def _own_block_size(shape: LayerCache, block_size: int, paging: Paging) -> int:
+    """A window's blocks are freed one by one, so they are never split for the kernel."""
+    fitting = [size for size in shape.kernel_blocks if size <= block_size]
+    dividing = [size for size in fitting if block_size % size == 0 and paging.window_blocks_divide]
+    return max(dividing or fitting, default=block_size)
 
 
 def _aligned_block_size(shapes: set[LayerCache], paging: Paging) -> int:

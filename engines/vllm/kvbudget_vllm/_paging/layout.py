@@ -7,10 +7,15 @@ import attrs
 from kvbudget import UnsupportedError
 from kvbudget.cards import Card
 from kvbudget.models import GatedDeltaNet, Mamba2, Model, RecurrentState, Split, TokenCache, shards
+from kvbudget_vllm._attention.backend import Blocks
+from kvbudget_vllm._attention.choice import Kernels
 from kvbudget_vllm._dtypes import ELEMENT_BYTES, Dtypes
-from kvbudget_vllm._paging.groups import LayerCache, Paging, Slot
+from kvbudget_vllm._paging.groups import LayerCache, Paging, Slot, group_layers, widest_share
+from kvbudget_vllm._paging.pool import NULL_BLOCKS, BlockPool
+from kvbudget_vllm._quirks import has_layers
 from kvbudget_vllm._release import Release
 from kvbudget_vllm._settings import Settings
+from kvbudget_vllm._variables import Variables
 
 _DELTA_NET_CHUNK = 64
 _HEAD_SCALE_BYTES = 8
@@ -19,12 +24,16 @@ StageCaches = Mapping[Slot, LayerCache]
 
 
 def stage_caches(
-    model: Model, split: Split, dtypes: Dtypes, stages: Sequence[range]
+    model: Model, split: Split, dtypes: Dtypes, stages: Sequence[range], kernels: Kernels
 ) -> list[StageCaches]:
     """Every cache of every layer, on one rank of each pipeline stage."""
     shares = shards(model, split)
     sized = {
-        layer: [_in_bytes(cache, dtypes) for part in layer for cache in shares[part].caches]
+        layer: [
+            _in_bytes(cache, dtypes, kernels.blocks_of(part))
+            for part in layer
+            for cache in shares[part].caches
+        ]
         for layer in dict.fromkeys(model.layers)
     }
     return [
@@ -37,7 +46,7 @@ def stage_caches(
     ]
 
 
-def _in_bytes(cache: TokenCache | RecurrentState, dtypes: Dtypes) -> LayerCache:
+def _in_bytes(cache: TokenCache | RecurrentState, dtypes: Dtypes, blocks: Blocks) -> LayerCache:
     if isinstance(cache, RecurrentState):
         nbytes = cache.convolution * ELEMENT_BYTES[dtypes.convolution]
         nbytes += cache.state * ELEMENT_BYTES[dtypes.state]
@@ -45,10 +54,11 @@ def _in_bytes(cache: TokenCache | RecurrentState, dtypes: Dtypes) -> LayerCache:
     nbytes = cache.elements * ELEMENT_BYTES.get(dtypes.cache, 1)
     if dtypes.cache.endswith("per_token_head"):
         nbytes += cache.heads * _HEAD_SCALE_BYTES
-    return LayerCache(kind=cache.kind, span=cache.span, unit_bytes=nbytes)
+    sizes = blocks.sizes if blocks.exact and cache.kind == "sliding" else ()
+    return LayerCache(kind=cache.kind, span=cache.span, unit_bytes=nbytes, kernel_blocks=sizes)
 
 
-def unaligned(caches: StageCaches, block_size: int) -> StageCaches:
+def _unaligned(caches: StageCaches, block_size: int) -> StageCaches:
     """On a stage without attention, recurrent layers keep the block size that they began with."""
     if any(cache.kind != "recurrent" for cache in caches.values()):
         return caches
@@ -56,10 +66,22 @@ def unaligned(caches: StageCaches, block_size: int) -> StageCaches:
 
 
 def choose_paging(
-    model: Model, settings: Settings, release: Release, card: Card, block_size: int, length: int
+    model: Model,
+    settings: Settings,
+    variables: Variables,
+    release: Release,
+    card: Card,
+    block_size: int,
+    length: int,
 ) -> Paging:
-    paging = Paging(block_size=block_size, hybrid=not settings.disable_hybrid_kv_cache_manager)
-    delta_net = model.has(GatedDeltaNet)
+    chunks_apart = variables.vllm_allow_chunked_local_attn_with_hybrid_kv_cache
+    hybrid = chunks_apart or not has_layers(model, "chunked")
+    paging = Paging(
+        block_size=block_size,
+        hybrid=hybrid and not settings.disable_hybrid_kv_cache_manager,
+        window_blocks_divide=release.window_blocks_divide,
+    )
+    delta_net = next((part for part in model.parts if isinstance(part, GatedDeltaNet)), None)
     if not (delta_net or model.has(Mamba2)):
         return paging
     if release.checkpoints_delta_nets is None:
@@ -70,6 +92,27 @@ def choose_paging(
     if not settings.enable_prefix_caching:
         return attrs.evolve(paging, state_span=length)
     # With prefix caching a request holds its state, the one before, and perhaps a checkpoint.
-    checkpoints = not delta_net or release.checkpoints_delta_nets(card)
+    checkpoints = not delta_net or release.checkpoints_delta_nets(card, delta_net)
     alignment = _DELTA_NET_CHUNK if delta_net and checkpoints else 1
     return attrs.evolve(paging, state_blocks=2 + checkpoints, state_alignment=alignment)
+
+
+def lay_out_pool(
+    model: Model,
+    stages: Sequence[StageCaches],
+    paging: Paging,
+    settings: Settings,
+    release: Release,
+    batch_tokens: int,
+) -> BlockPool:
+    if settings.enable_prefix_caching and not release.aligns_all_stages:
+        stages = [_unaligned(stage, paging.block_size) for stage in stages]
+    shared = release.groups_share_memory(model)
+    return BlockPool(
+        groups=group_layers({slot: each for on in stages for slot, each in on.items()}, paging),
+        stages=tuple(stages),
+        # A worker finds its share by grouping its own layers alone.
+        usable_shares=[1 if shared else widest_share(group_layers(on, paging)) for on in stages],
+        in_flight_tokens=release.batches_in_flight(settings) * batch_tokens,
+        reserved_blocks=NULL_BLOCKS * release.counts_null_block,
+    )

@@ -1,8 +1,9 @@
 """The block pool that all groups share: what a block costs, and what a number of them holds."""
 
 import bisect
+import math
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import attrs
 
@@ -14,9 +15,22 @@ NULL_BLOCKS = 1  # The pool never hands out its first block.
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class BlockCost:
-    """What a block takes on one rank: how many pages of each size its widest group has there."""
+    """What a block takes on one rank: how many pages of each size its widest group has there.
+
+    Where groups do not overlay one another, only a ``usable_share`` of a budget buys blocks.
+    """
 
     pages: Mapping[int, int]
+    usable_share: float = 1
+
+    def usable_bytes(self, budget_bytes: int) -> int:
+        return int(budget_bytes * self.usable_share) if self.usable_share < 1 else budget_bytes
+
+    def budget_bytes(self, usable_bytes: int) -> int:
+        """The budget that gives so many usable bytes, with a few to spare for its rounding."""
+        if self.usable_share == 1:
+            return usable_bytes
+        return math.ceil((usable_bytes + 1) / self.usable_share)
 
     @property
     def block_bytes(self) -> int:
@@ -39,12 +53,15 @@ class BlockCost:
 class BlockPool:
     """A model's groups under a scheduler that has ``in_flight_tokens`` of prefill under way.
 
-    ``stages`` has the caches of each pipeline stage.
+    ``stages`` has the caches of each pipeline stage, and ``usable_shares`` their ``BlockCost``'s.
+    The start-up check wants ``reserved_blocks`` beside a request's.
     """
 
     groups: tuple[Group, ...]
     stages: tuple[Collection[Slot], ...]
+    usable_shares: Sequence[float]
     in_flight_tokens: int
+    reserved_blocks: int
 
     @property
     def block_size(self) -> int:
@@ -52,14 +69,14 @@ class BlockPool:
 
     def costs(self) -> list[BlockCost]:
         """A block's cost on each stage. Groups overlay one another."""
-        return [self._cost(slots) for slots in self.stages]
+        return [self._cost(*stage) for stage in zip(self.stages, self.usable_shares, strict=True)]
 
-    def _cost(self, slots: Collection[Slot]) -> BlockCost:
+    def _cost(self, slots: Collection[Slot], usable_share: float) -> BlockCost:
         shares = (
             [group.page_bytes[slot] for slot in slots if slot in group.page_bytes]
             for group in self.groups
         )
-        return BlockCost(pages=Counter(max(shares, key=sum)))
+        return BlockCost(pages=Counter(max(shares, key=sum)), usable_share=usable_share)
 
     def blocks_per_request(self, length: int) -> int:
         return sum(group.blocks_admitted(length, self.in_flight_tokens) for group in self.groups)
@@ -84,4 +101,6 @@ class BlockPool:
     def longest_request(self, blocks: int, limit: int) -> int:
         """The longest request, up to ``limit``, that passes the start-up check; 0 if none does."""
         lengths = range(1, limit + 1)
-        return bisect.bisect_right(lengths, blocks - NULL_BLOCKS, key=self.blocks_per_request)
+        return bisect.bisect_right(
+            lengths, blocks - self.reserved_blocks, key=self.blocks_per_request
+        )

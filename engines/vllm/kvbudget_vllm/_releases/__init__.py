@@ -1,6 +1,17 @@
-"""The releases, newest first. Each file says what its release changed from the one before."""
+"""The releases. Each file says what its release changed from the one before, and is found here."""
 
-from kvbudget_vllm._releases import ascend_0_23, v0_33, v0_34, v0_35, v0_36
+import importlib
+import pkgutil
 
-RELEASES = (v0_36.RELEASE, v0_35.RELEASE, v0_34.RELEASE, v0_33.RELEASE)
-ASCEND_RELEASES = (ascend_0_23.RELEASE,)
+from kvbudget_vllm._release import Release
+
+
+def _newest_first(prefix: str) -> tuple[Release, ...]:
+    names = [module.name for module in pkgutil.iter_modules(__path__)]
+    versions = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+    versions.sort(key=lambda version: list(map(int, version.split("_"))), reverse=True)
+    return tuple(importlib.import_module(f"{__name__}.{prefix}{each}").RELEASE for each in versions)
+
+
+RELEASES = _newest_first("v")
+ASCEND_RELEASES = _newest_first("ascend_")

@@ -5,9 +5,31 @@ import attrs
 from kvbudget import GiB
 from kvbudget_vllm._releases import v0_35
 
+_FLAGS = v0_35.RELEASE.flags.revised(
+    harmless="""enable-prompt-token-ids/0 endpoint-plugin-stop-timeout
+        mm-encoder-fp8-scale-save-every-wrap/0 prefill-hold-max-wait prefill-hold-ttft-weight
+        release-weight-page-cache/0""",
+    features={
+        "other weights": "model-share-config",
+        "experts over replicas": "all2all-timeout-seconds enable-prefill-hold/0",
+    },
+)
+_VARIABLES = v0_35.RELEASE.variables.revised(
+    harmless="""AZURE_STORAGE_ACCOUNT_KEY AZURE_STORAGE_ACCOUNT_NAME AZURE_STORAGE_CONNECTION_STRING
+        AZURE_STORAGE_ENDPOINT_SUFFIX AZURE_STORAGE_SAS_TOKEN VLLM_CUDAGRAPH_WARMUP_ONCE_PER_REGIME
+        VLLM_ROCM_VIT_FP8_PAD_HEAD_DIM""",
+    features={
+        "models that are not modelled": """VLLM_DSV41_EXPERT_COUNTS~ VLLM_KIMI_K3_HYBRID_EP_MOE~
+            VLLM_KIMI_K3_LOW_LATENCY_DECODE~""",
+    },
+    drops="VLLM_LOOPBACK_IP",
+)
+
 RELEASE = attrs.evolve(
     v0_35.RELEASE,
     name="vllm-0.36",
+    flags=_FLAGS,
+    variables=_VARIABLES,
+    image_prefix_by_layer=True,
     charges_compile_peak=False,
-    by_platform={"rocm": {"block_size": 16, "margin_floor_bytes": 2 * GiB}},
-)
+).vary("rocm", margin_floor_bytes=2 * GiB)
