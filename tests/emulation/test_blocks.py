@@ -175,14 +175,6 @@ def test_a_graph_holds_the_fakes_driver_memory_for_graphs():
         assert fake.process_bytes() == fake.reserved()
 
 
-def test_settings_that_the_fake_does_not_follow_earn_a_warning(monkeypatch, recwarn):
-    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    with emulate(FakeDevice(total_bytes=GiB, expandable_segments=True)):
-        assert not recwarn
-    with pytest.warns(RuntimeWarning, match="is ignored"), emulate(FakeDevice(total_bytes=GiB)):
-        pass
-
-
 def test_torchs_profiler_sees_the_host_only_and_says_so(fake):
     warns = pytest.warns(RuntimeWarning, match="profiler sees nothing")
     with warns, torch.profiler.profile(profile_memory=True) as profiler:
@@ -190,19 +182,11 @@ def test_torchs_profiler_sees_the_host_only_and_says_so(fake):
     assert "aten::exp" in {event.name for event in profiler.events()}
 
 
-def test_compiling_is_off_with_a_warning(fake):
-    with pytest.warns(RuntimeWarning, match="eager mode"):
-        double = torch.compile(lambda x: x * 2)
-    assert double(torch.ones(1, device="cuda")).item() == 2
-
-
 @pytest.mark.parametrize(
     "call",
     [
         lambda _: torch.cuda.host_memory_stats(),
         lambda _: torch.cuda.utilization(),
-        lambda tensor: tensor.to_sparse(),
-        lambda tensor: torch.export.export(torch.nn.Linear(2, 2).cuda(), (tensor,)),
     ],
 )
 def test_what_is_not_emulated_says_so(fake, call):

@@ -173,7 +173,8 @@ def test_an_absurd_or_unmodelled_config_is_refused_by_name(cli, model, changes, 
         ("--max-logprobs -1", "--max-logprobs -1"),
         ("--runner pooling", "--runner pooling"),
         ("--rope-scaling {}", "--hf-overrides"),
-        ("--attention-backend flashmla --block-size 32", "multiple of 64"),
+        ("--attention-backend flashmla", "only for latent attention"),
+        ("--attention-backend turboquant", "not modelled"),
         ("--max-num 8", "--max-num"),
         ("second-model", "one model"),
     ],
@@ -218,9 +219,8 @@ def test_flags_that_vllm_treats_alike_give_the_same_plan(cli, pasted, plain):
 def test_the_start_of_a_pasted_command_is_dropped_or_explained(cli):
     module = ("python3", "-m", "vllm.entrypoints.openai.api_server", "--model", QWEN3_8B)
     assert cli("plan", *H100, *module).json == cli("plan", *H100, QWEN3_8B).json
-    refused = cli("plan", *H100, "HF_TOKEN=hunter2", "vllm", "serve", QWEN3_8B)
-    assert_refused(refused, "HF_TOKEN", "before `kvbudget`")
-    assert "hunter2" not in refused.err
+    pasted = cli("plan", *H100, "HF_TOKEN=hunter2", "vllm", "serve", QWEN3_8B)
+    assert pasted == cli("plan", *H100, QWEN3_8B)
 
 
 def test_a_pasted_serve_command_is_read_in_either_spelling(cli):

@@ -4,6 +4,7 @@ import json
 import pickle
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import attrs
 import pytest
@@ -15,6 +16,7 @@ from kvbudget.models._vision import WRAPPERS
 from kvbudget.planning import config_fingerprint, plan
 from kvbudget.planning.toolkit import flag
 from kvbudget_vllm._settings import Settings
+from kvbudget_vllm._variables import MODELLED
 from tests.planning.models import LLAMA_8B, LLAMA_70B, QWEN3_8B, QWEN3_32B
 
 
@@ -88,17 +90,17 @@ def test_an_fp8_cache_is_advised_only_where_a_kernel_reads_it(model, name, devic
     tight = {"kv_cache_memory_bytes": roomy.blocks_per_request * roomy.block_bytes}
     advised = [each.args[0] for each in plan(model(name), device, **tight).advice]
     assert ("--kv-cache-dtype" in advised) == served
-    warnings = plan(model(name), device, kv_cache_dtype="fp8", advice=False).warnings
-    assert any("refuse an fp8 cache" in warning for warning in warnings) != served
+    with nullcontext() if served else pytest.raises(InputError, match="pass --kv-cache-dtype"):
+        plan(model(name), device, kv_cache_dtype="fp8", advice=False)
 
 
 def test_a_latent_kernel_sets_the_block_size(model):
-    def block(backend):
-        found = plan(model("deepseek-v3"), "b200", engine="vllm-0.33", attention_backend=backend)
+    def block(backend, card):
+        found = plan(model("deepseek-v3"), card, engine="vllm-0.33", attention_backend=backend)
         return found.cache.block_size
 
     backends = ("TRITON_MLA", "FLASHINFER_MLA", "FLASHMLA", "CUTLASS_MLA")
-    assert list(map(block, backends)) == [16, 32, 64, 128]
+    assert list(map(block, backends, ("b200", "b200", "h200", "b200"))) == [16, 32, 64, 128]
 
 
 def test_a_stage_without_attention_earns_a_warning_under_0_33(model):
@@ -214,6 +216,7 @@ def test_a_local_plan_imports_nothing_heavy():
 
 def test_the_docs_list_every_family_and_setting():
     docs = QWEN3_8B.parents[2] / "docs"
-    models, usage = ((docs / f"planning{page}.md").read_text() for page in ("-models", ""))
+    models, usage = ((docs / f"{page}.md").read_text() for page in ("planning-models", "vllm"))
     assert [name for name in (*FAMILIES, *WRAPPERS) if f"`{name}`" not in models] == []
     assert [name for name in attrs.fields_dict(Settings) if f"`{flag(name)}" not in usage] == []
+    assert [name for name in MODELLED if f"`{name}" not in usage] == []

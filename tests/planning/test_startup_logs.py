@@ -1,7 +1,7 @@
 """The estimates against public start-up logs. Run with -rP to see the figures that the docs give.
 
-The logs' figures are model-transcribed. Those of vLLM 0.34 are planned as 0.35, which also sizes
-the cache after warm-up, and earlier ones as 0.33. An unknown compile cache counts as cold.
+The logs' figures are model-transcribed. Those from before vLLM 0.34 are planned as 0.33, and
+those of vllm-ascend, which are from before 0.35, as 0.23. An unknown compile cache counts as cold.
 """
 
 import statistics

@@ -96,7 +96,8 @@ def test_an_ascend_description_gives_each_modules_format(model):
     described = {f"model.layers.{n}.mlp.down_proj.weight": "W8A8_DYNAMIC" for n in range(32)}
     described |= {"model.layers.0.mlp.up_proj.weight": "FLOAT", "version": "1.0.0"}
     (folder / "quant_model_description.json").write_text(json.dumps(described))
-    saving = weights(model(LLAMA_8B)).bytes - weights(folder, quantization="ascend").bytes
+    described = plan(folder, "ascend-910b-64gb", quantization="ascend").memory.weights
+    saving = weights(model(LLAMA_8B)).bytes - described.bytes
     assert saving == pytest.approx(32 * 4096 * 14336, rel=0.001)
 
 
@@ -217,7 +218,7 @@ def test_tied_embeddings_count_once_under_either_name(model, saved):
 
 
 def test_a_format_known_only_from_its_headers_earns_a_warning(checkpoint):
-    other = {"quantization_config": {"quant_method": "exl2"}}
+    other = {"quantization_config": {"quant_method": "quark"}}
     assert "was not checked" in plan(checkpoint, "h200", hf_overrides=other).warnings[0]
 
 

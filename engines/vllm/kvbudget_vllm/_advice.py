@@ -59,7 +59,7 @@ class Adviser:
     def __init__(self, request: Request, release: Release, outcome: Outcome) -> None:
         def replan(changes: Changes) -> Plan:
             settings = attrs.evolve(outcome.settings, **changes)
-            return solve(request, release, settings, outcome.features).plan
+            return solve(request, release, settings, outcome.features.files).plan
 
         self._release, self._outcome = release, outcome
         self._search = Search(replan, outcome.plan)

@@ -46,25 +46,16 @@ class Features(NamedTuple):
         return any(group.kind == "recurrent" for group in self.pool.groups)
 
 
-def _read_model_files(request: Request, settings: Settings) -> ModelFiles:
+def read_model_files(request: Request, settings: Settings) -> ModelFiles:
     weights_format = settings.load_format if settings.load_format in ("auto", "mistral") else "hf"
     location = Location(request.model, settings.revision, settings.config_format, weights_format)
     return request.reuse(read_files, location).overridden(settings.hf_overrides or {})
 
 
-def settle(
-    request: Request, release: Release, settings: Settings, earlier: Features | None = None
-) -> Features:
-    """Raises ``InputError`` for settings that the engine itself would refuse.
-
-    The files and variables of an ``earlier`` answer to the request are not read again.
-    """
+def settle(request: Request, release: Release, settings: Settings, files: ModelFiles) -> Features:
+    """Raises ``InputError`` for settings that the engine itself would refuse."""
     card, reuse = request.card, request.reuse
-    if earlier:
-        files, variables = earlier.files, earlier.variables
-    else:
-        variables = read_variables(request.environment, release.variables, card.platform)
-        files = _read_model_files(request, settings)
+    variables = read_variables(request.environment, release.variables, card.platform)
     built = reuse(as_configured, files, release.implementations)
     tower = any(map(settings.accepts, built.model.modalities))
     windows, latent = not settings.disable_sliding_window, not variables.vllm_mla_disable

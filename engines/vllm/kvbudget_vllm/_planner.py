@@ -3,10 +3,11 @@
 import math
 from typing import NamedTuple
 
+from kvbudget.models import ModelFiles
 from kvbudget.planning import Cache, Plan, Request, Stage
 from kvbudget_vllm import _checks
 from kvbudget_vllm._cache_size import given_bytes
-from kvbudget_vllm._features import Features, settle
+from kvbudget_vllm._features import Features, read_model_files, settle
 from kvbudget_vllm._paging.pool import BlockPool
 from kvbudget_vllm._rank import Rank, size_rank
 from kvbudget_vllm._release import Release
@@ -24,10 +25,10 @@ class Outcome(NamedTuple):
 
 
 def solve(
-    request: Request, release: Release, settings: Settings, earlier: Features | None = None
+    request: Request, release: Release, settings: Settings, files: ModelFiles | None = None
 ) -> Outcome:
     """Every rank takes the fewest blocks that any can hold."""
-    features = settle(request, release, settings, earlier)
+    features = settle(request, release, settings, files or read_model_files(request, settings))
     pool, sizing, length = features.pool, features.sizing, features.context.length
     costs = pool.costs()
     block_bytes = [cost.block_bytes for cost in costs]

@@ -1,7 +1,6 @@
 """Working out values on the host, where they are known and small enough."""
 
 import math
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -9,7 +8,8 @@ from typing import Any
 import attrs
 import torch
 
-from kvbudget_fake._emulation.contents import LARGEST_BYTES, Operand, is_small
+from kvbudget_fake._emulation.contents import LARGEST_BYTES, ZERO, Operand
+from kvbudget_fake._emulation.generators import DeviceGenerator, drawing_from
 from kvbudget_fake._emulation.layouts import tensors_in
 from kvbudget_fake._emulation.operators import Operator
 
@@ -34,20 +34,22 @@ _VERDICTS_IF_FINITE = {
     "isposinf": False,
     "isneginf": False,
 }
-_generator_lock = threading.RLock()
 
 
 @contextmanager
-def drawing_from(generator: torch.Generator) -> Iterator[None]:
-    """Have CPU kernels draw from another generator, leaving the CPU's own sequence as it was."""
-    with _generator_lock:
-        host_state = torch.default_generator.get_state()
-        torch.default_generator.set_state(generator.get_state())
-        try:
-            yield
-        finally:
-            generator.set_state(torch.default_generator.get_state())
-            torch.default_generator.set_state(host_state)
+def with_autograd() -> Iterator[None]:
+    """Let the host differentiate, which is switched off inside a kernel."""
+    keys = torch._C.DispatchKey
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for key in keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView:
+        excluded = excluded.remove(key)
+    included = torch._C._dispatch_tls_local_include_set()
+    with (
+        torch._C._ForceDispatchKeyGuard(included, excluded),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        yield
 
 
 def operands_in(value: object) -> Iterator[Operand]:
@@ -63,6 +65,8 @@ def _mapped(value: Any, convert: Callable[[Operand], torch.Tensor]) -> Any:
         return convert(value)
     if isinstance(value, list):
         return [_mapped(item, convert) for item in value]
+    if isinstance(value, torch._C.Generator):
+        return None
     return _CPU if isinstance(value, torch.device) else value
 
 
@@ -82,7 +86,7 @@ class Step:
     operator: Operator
     arguments: Mapping[str, Any]
     results: Sequence[Operand | None] = ()
-    generator: torch.Generator
+    generator: DeviceGenerator
 
     @property
     def inputs(self) -> list[Operand]:
@@ -95,15 +99,18 @@ class Step:
         written = list(operands_in([self.arguments.get(name) for name in self.operator.written]))
         outputs = [*written, *operands_in(list(self.results))]
         assumed = any(each.contents.assumed for each in inputs)
-        if all(each.known for each in inputs) and (
-            self._stays_uniform(inputs, outputs) or self._computes(inputs, written, outputs)
+        if (
+            self.operator.computable
+            and all(each.known for each in inputs)
+            and (self._stays_uniform(inputs, outputs) or self._computes(inputs, written, outputs))
         ):
             for each in outputs:
                 each.contents.assumed = assumed or (each.contents.assumed and not each.whole)
             return
+        if self.operator.random:
+            self.generator.take_seed()
         for each in outputs:
-            if 0 not in each.layout.shape:
-                each.contents.become(None)
+            each.forget()
         self._assume_finite(outputs)
         self._assume_choice(outputs)
 
@@ -120,7 +127,7 @@ class Step:
                 name: _widened(value, every_type=operator.name == "histc")
                 for name, value in hosts.items()
             } | {name: value for name, value in _SINGLE_PRECISION_SETTINGS.items() if name in hosts}
-        drawing = drawing_from(self.generator) if operator.random else nullcontext()
+        drawing = drawing_from(self.generator.take_seed()) if operator.random else nullcontext()
         with drawing, torch._C._DisableAutocast():
             results = operator.callable_for(arguments)(**arguments)
         for name in operator.written:
@@ -140,7 +147,10 @@ class Step:
         if any(each.dim() for each in tensors_in(list(self.arguments.values()))):
             return False
         if not (
-            operator.pointwise or (reduces and max(each.nbytes for each in inputs) > LARGEST_BYTES)
+            operator.pointwise
+            or (
+                reduces and any(each.nbytes > each.contents.policy.largest_bytes for each in inputs)
+            )
         ):
             return False
 
@@ -163,7 +173,7 @@ class Step:
         self, inputs: list[Operand], written: list[Operand], outputs: list[Operand]
     ) -> bool:
         if not (
-            all(is_small(each.nbytes, each.layout.dtype) or not each.uniform for each in inputs)
+            all(each.small or not each.uniform for each in inputs)
             and all(each.contents.can_hold_data(each.layout.dtype) for each in outputs)
             and all(each.known or each.whole for each in written)
         ):
@@ -207,6 +217,7 @@ class Step:
             return
         dim = self.arguments.get("dim", None if self.operator.name.startswith("arg") else -1)
         count = math.prod(among) if dim is None else among[dim]
+        chosen.contents.become(ZERO)
         window = chosen.window()
         if dim is not None and window.dim() == len(among):
             window = window.movedim(dim, -1)

@@ -1,48 +1,54 @@
 """Entering and leaving an emulation: everything that is changed in torch, and its undoing."""
 
 import concurrent.futures.thread
-import importlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorConverter
-from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 from torch.utils._device import DeviceContext, _device_constructors
 
-from kvbudget import CapabilityError, UnsupportedError
-from kvbudget_fake._emulation import autocast, generic_types, kernels, mode, npu, runtime
-from kvbudget_fake._emulation.allocator import Allocator
-from kvbudget_fake._emulation.reading import warn
-from kvbudget_fake._emulation.session import Session, open_sessions
-from kvbudget_fake._emulation.tensors import DeviceStorage, is_emulated
-
-if TYPE_CHECKING:
-    from kvbudget_fake._device import FakeDevice
-
-_ABSENT = object()
+from kvbudget import UnsupportedError
+from kvbudget_fake._device.notices import warn
+from kvbudget_fake._emulation import (
+    autocast,
+    custom,
+    foreign,
+    generic_types,
+    kernels,
+    mode,
+    moving,
+    npu,
+    subclasses,
+    torch_cuda,
+)
+from kvbudget_fake._emulation.compiling import inductor, tracing
+from kvbudget_fake._emulation.distributed import groups, symmetric_memory
+from kvbudget_fake._emulation.runtime import Runtime
+from kvbudget_fake._emulation.session import Emulation, carrier_for, open_emulations
+from kvbudget_fake._emulation.triton import launching as triton
+from kvbudget_fake._imports import on_import, patched
 
 
 class _Installation:
-    """torch is changed for the whole process, and answers for the newest open block's device."""
+    """torch is changed for the whole process, and answers for the newest open block's cards."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._blocks: dict[object, tuple[Session, threading.Thread]] = {}
+        self._blocks: dict[object, tuple[Emulation, threading.Thread]] = {}
         self._shared, self._own = ExitStack(), ExitStack()
 
-    def open(self, block: object, session: Session) -> None:
+    def open(self, block: object, emulation: Emulation) -> None:
         here = threading.current_thread()
         with self._lock:
             for other, thread in self._blocks.values():
-                if other is not session and thread not in (here, threading.main_thread()):
+                if other is not emulation and thread not in (here, threading.main_thread()):
                     raise UnsupportedError(
                         "another thread is emulating another fake, and torch has one emulated "
-                        "device at a time; use a process for each"
+                        "machine at a time; use one fake with a count, or a process for each"
                     )
-            self._blocks[block] = session, here
+            self._blocks[block] = emulation, here
             self._follow()
 
     def close(self, block: object) -> None:
@@ -51,10 +57,12 @@ class _Installation:
             self._follow()
 
     def _follow(self) -> None:
-        before, after = open_sessions[:], [session for session, _ in self._blocks.values()]
-        open_sessions[:] = after
-        for session in set(before) - set(after):
-            session.thread.capture, session.thread.stream_id = None, 0
+        before, after = open_emulations[:], [each for each, _ in self._blocks.values()]
+        open_emulations[:] = after
+        for emulation in set(before) - set(after):
+            emulation.thread.capture = None
+            for session in emulation.sessions.values():
+                session.thread.stream_id = 0
         if before[-1:] == after[-1:]:
             return
         self._own.close()
@@ -63,29 +71,74 @@ class _Installation:
             self._shared.close()
             return
         if not before:
-            self._shared.enter_context(_patched(_wrappers() | autocast.patches()))
-        self._own.enter_context(_patched(runtime.patches(after[-1])))
-        if after[-1].device_type == "npu":
-            self._own.enter_context(_patched(npu.patches()))
-            self._own.enter_context(npu.importable())
+            for context in _for_any_card():
+                self._shared.enter_context(context)
+        for context in _for_these_cards(after[-1]):
+            self._own.enter_context(context)
+
+
+def _for_any_card() -> Iterator[AbstractContextManager[object]]:
+    yield patched(_wrappers() | moving.patches() | autocast.patches() | foreign.patches())
+    yield patched(tracing.patches())
+    yield subclasses.installed()
+    yield inductor.as_default_backend()
+    yield on_import(
+        {
+            "torch.distributed.tensor._dispatch": subclasses.for_dtensor,
+            "torch.distributed._symmetric_memory": symmetric_memory.installed,
+            "torch._inductor.compile_fx": inductor.when_called_directly,
+            "triton": triton.installed,
+        }
+    )
+
+
+def _for_these_cards(emulation: Emulation) -> Iterator[AbstractContextManager[object]]:
+    yield patched(torch_cuda.patches(emulation))
+    yield _initializing_with_a_context(emulation)
+    yield groups.installed(emulation.device_type)
+    if emulation.device_type == "npu":
+        yield npu.installed()
+    yield on_import({"torch._dynamo": _with_dynamo})
+
+
+def _with_dynamo() -> AbstractContextManager[None]:
+    from kvbudget_fake._emulation.compiling import dynamo
+
+    return dynamo.installed()
 
 
 _installation = _Installation()
 
 
 @contextmanager
-def installed(device: "FakeDevice") -> Iterator[None]:
+def installed(runtime: Runtime) -> Iterator[None]:
     kernels.register()
-    session, block = _session_of(device), object()
-    default = _default_device()
+    mode.operator_hooks[:] = [custom.prepare]
+    block, default = object(), _default_device()
     try:
-        _installation.open(block, session)
-        with _translation():
+        _installation.open(block, Emulation.of(runtime))
+        with mode.translated():
             yield
     finally:
         _installation.close(block)
-        if (left := _default_device()) != default and left and left.type == session.device_type:
+        if (left := _default_device()) != default and left and left.type == runtime.device_type:
             torch.set_default_device(default)
+
+
+@contextmanager
+def _initializing_with_a_context(emulation: Emulation) -> Iterator[None]:
+    """On a real card kvbudget's device goes through torch, so using one starts the other."""
+
+    def initialize(_device: object) -> None:
+        if not emulation.runtime.was_forked:
+            torch.cuda._lazy_init()
+
+    listeners = emulation.runtime.process.on_open
+    listeners.append(initialize)
+    try:
+        yield
+    finally:
+        listeners.remove(initialize)
 
 
 def _default_device() -> Any:
@@ -94,78 +147,28 @@ def _default_device() -> Any:
     return context and context.device
 
 
-def _session_of(device: "FakeDevice") -> Session:
-    session: Session | None = device._torch_session
-    if session is None:
-        session = device._torch_session = Session(device)
-        Allocator(session).check_environment()
-        with suppress(CapabilityError):
-            device.statistics()  # Its totals count from the first call.
-    return session
-
-
-@contextmanager
-def _translation() -> Iterator[None]:
-    """Unlike a with statement, take out this very mode: others may have been entered since."""
-    entered = mode.translating()
-    entered.__enter__()
-    try:
-        yield
-    finally:
-        others = [_pop_mode() for _ in _get_current_function_mode_stack()]
-        for other in reversed(others):
-            if other is not entered:
-                _push_mode(other)
-
-
-@contextmanager
-def _patched(replacements: Mapping[str, object]) -> Iterator[None]:
-    with ExitStack() as undo:
-        for path, replacement in replacements.items():
-            root, *between, name = path.split(".")
-            owner: Any = importlib.import_module(root)
-            for attribute in between:
-                owner = getattr(owner, attribute)
-            original = vars(owner).get(name, _ABSENT)
-            setattr(owner, name, replacement)
-            if original is _ABSENT:
-                undo.callback(delattr, owner, name)
-            else:
-                undo.callback(setattr, owner, name, original)
-        yield
-
-
 def _wrappers() -> dict[str, object]:
     """Replacements that do not depend on which device is emulated."""
     # Modes belong to a thread, and are off inside torch's calls, which may run users' hooks.
     push_hooks = torch._C._autograd._push_saved_tensors_default_hooks
     bootstrap = vars(threading.Thread)["_bootstrap_inner"]
+    dispatch = torch._ops.HigherOrderOperator.dispatch
     work_item = concurrent.futures.thread._WorkItem.run
     return {
         "threading.Thread._bootstrap_inner": mode.with_translation(bootstrap),
         "concurrent.futures.thread._WorkItem.run": mode.with_translation(work_item),
         "torch.autograd._engine_run_backward": mode.with_translation(_backward),
+        "torch._ops.HigherOrderOperator.dispatch": mode.with_translation(dispatch),
         "torch.autograd.profiler.profile.__init__": _profile_the_host,
         "torch._C._autograd._push_saved_tensors_default_hooks": lambda *hooks: push_hooks(
             *map(mode.with_translation, hooks)
         ),
         "torch.utils._device.DeviceContext.__torch_function__": _with_default_device,
-        "torch.serialization._package_registry": [
-            (0, _location, _restore),
-            *torch.serialization._package_registry,
-        ],
-        # torch knows a storage by its exact class, and saves the name that the class has in torch.
-        "torch.is_storage": lambda value: type(value) in {*torch._storage_classes, DeviceStorage},
-        "torch.DeviceStorage": torch.UntypedStorage,
-        "torch.storage._to": _move_storage,
-        "torch._C._scatter": lambda tensor, devices, *_: [tensor.to(each) for each in devices],
         # Otherwise a CUDA build hands a recurrent layer's weights to the real cuDNN.
         "torch.backends.cudnn.is_acceptable": lambda tensor: False,
         "torch.Generator": generic_types.Generator,
         "torch.Stream": generic_types.Stream,
         "torch.Event": generic_types.Event,
-        "torch.compile": _uncompiled,
-        "torch._subclasses.fake_tensor.FakeTensorConverter.from_real_tensor": _trace_host_tensor,
     }
 
 
@@ -175,30 +178,10 @@ def _with_default_device(
     """torch puts a default device's mode below all others, where nothing could translate it."""
     kwargs = kwargs or {}
     if function in _device_constructors() and kwargs.get("device") is None:
-        kwargs["device"] = mode.carrier_for(context.device)
+        kwargs["device"] = carrier_for(context.device)
     return function(*args, **kwargs)
 
 
-def _location(storage: Any) -> str | None:
-    return str(storage.device) if isinstance(storage, DeviceStorage) else None
-
-
-def _restore(storage: Any, location: str) -> DeviceStorage | None:
-    if not location.startswith(("cuda", "npu")):
-        return None
-    mode.carrier_for(location)
-    return DeviceStorage.holding(storage)
-
-
-def _move_storage(storage: Any, device: Any, non_blocking: bool = False) -> Any:
-    if isinstance(storage, DeviceStorage):
-        return storage.cpu() if device.type == "cpu" else storage
-    moved = _restore(storage, str(device))
-    return torch._utils._to(storage, device, non_blocking) if moved is None else moved
-
-
-_from_real_tensor: Callable[..., Any] = FakeTensorConverter.from_real_tensor
-_compile: Callable[..., Any] = torch.compile
 _run_backward: Callable[..., Any] = torch.autograd._engine_run_backward
 _init_profiler: Callable[..., Any] = torch.autograd.profiler.profile.__init__
 
@@ -217,15 +200,3 @@ def _profile_the_host(profiler: Any, *args: Any, **options: Any) -> None:
     if options.get("use_device") or options.get("profile_memory"):
         warn("torch's profiler sees nothing of an emulated device; use kvbudget.testing's watcher")
     _init_profiler(profiler, *args, **options | {"use_device": None})
-
-
-def _uncompiled(model: Any = None, **options: Any) -> Any:
-    warn("torch.compile is off under emulation, so the figures are those of eager mode")
-    return _compile(model, **options | {"disable": True})
-
-
-def _trace_host_tensor(converter: Any, tracing: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-    """A tracer's copy would claim a real CUDA device, on which autograd aborts the process."""
-    if is_emulated(tensor):
-        raise UnsupportedError("emulated tensors cannot be traced or exported; use CPU tensors")
-    return _from_real_tensor(converter, tracing, tensor, *args, **kwargs)

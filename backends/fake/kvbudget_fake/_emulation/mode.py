@@ -6,44 +6,61 @@ torch switches a mode off while it handles a call, so its own Python sees only t
 import copy
 import functools
 import re
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.overrides import (
+    TorchFunctionMode,
+    _get_current_function_mode_stack,
+    _pop_mode,
+    _push_mode,
+)
 
 from kvbudget import UnsupportedError
-from kvbudget_fake._emulation.naming import CARRIER, device_named, names_npu, to_carrier
-from kvbudget_fake._emulation.session import current_session, open_sessions
-from kvbudget_fake._emulation.tensors import is_emulated, operand
+from kvbudget_fake._emulation import foreign
+from kvbudget_fake._emulation.generators import DeviceGenerator
+from kvbudget_fake._emulation.naming import CARRIER_TYPE, device_named, names_npu
+from kvbudget_fake._emulation.session import (
+    carrier_for,
+    current_emulation,
+    open_emulations,
+    shown_for,
+)
+from kvbudget_fake._emulation.tensors import is_emulated, is_plain, operand
 
 Handler = Callable[..., Any]
+_OPERATORS = torch._ops.OpOverload, torch._ops.OpOverloadPacket
+
+operator_hooks: list[Callable[[Any, Any, Any], Handler]] = []
+"""Given an operator of ``torch.ops`` and its arguments, the one entry says what to call."""
 
 
-def carrier_for(device: Any) -> Any:
-    return to_carrier(device, current_session().device_type)
+def _shown_device(function: Handler, tensor: Tensor) -> Any:
+    """A tracer's likenesses all keep to the carrier, as its fake tensors must."""
+    is_likeness = type(tensor) is FunctionalTensor or torch._is_functional_tensor(tensor)
+    return function(tensor) if is_likeness else shown_for(function(tensor))
 
 
-def shown_device(tensor: Tensor) -> Any:
-    if not is_emulated(tensor):
-        return tensor.device
-    return current_session().torch_device
+def _is_cuda(function: Handler, tensor: Tensor) -> Any:
+    return function(tensor) or (is_emulated(tensor) and current_emulation().device_type == "cuda")
 
 
 def _device(function: Handler, *args: Any, **kwargs: Any) -> Any:
     name: Any = args[0] if args else kwargs.get("type", kwargs.get("device"))
     if type(name) is int:
-        return device_named(current_session().device_type, name)
-    if names_npu(name) and current_session().device_type == "npu":
+        return device_named(current_emulation().device_type, name)
+    if names_npu(name) and current_emulation().device_type == "npu":
         return device_named(name, args[1] if len(args) > 1 else kwargs.get("index"))
     return function(*args, **kwargs)
 
 
 def _parse_to(function: Handler, *args: Any, **kwargs: Any) -> Any:
     device, *rest = _to(lambda _, *a, **k: function(*a, **k), None, *args, **kwargs)
-    return current_session().torch_device if device == CARRIER else device, *rest
+    return shown_for(device), *rest
 
 
 def _to(function: Handler, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -57,16 +74,20 @@ def move(
 ) -> Any:
     """``Tensor.cuda`` and ``Tensor.npu``."""
     carrier_for(kind)
-    return tensor.to(carrier_for(device or kind), non_blocking=non_blocking, **options)
+    target = carrier_for(kind if device is None else device)
+    if getattr(target, "type", None) != CARRIER_TYPE:
+        raise RuntimeError(f"Invalid device, must be {kind} device")
+    return tensor.to(target, non_blocking=non_blocking, **options)
 
 
 def _type(function: Handler, tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
-    prefix = f"torch.{current_session().device_type}."
+    prefix = f"torch.{current_emulation().device_type}."
     if dtype is None:
         return function(tensor).replace("torch.lazy.", prefix)
     name = f"{dtype.__module__}.{dtype.__name__}" if isinstance(dtype, type) else str(dtype)
     if name.startswith(prefix):
-        return tensor.to(CARRIER, getattr(torch, name.removeprefix(prefix)).dtype)
+        target = tensor.device if is_emulated(tensor) else carrier_for(CARRIER_TYPE)
+        return tensor.to(target, getattr(torch, name.removeprefix(prefix)).dtype)
     return function(tensor, dtype, *args, **kwargs)
 
 
@@ -87,7 +108,7 @@ def _set_data(function: Handler, tensor: Tensor, value: Tensor) -> None:
 
 
 def _can_set_data(function: Handler, tensor: Tensor, value: Tensor) -> bool:
-    return {tensor.device.type, value.device.type} == {"cpu", CARRIER.type} or function(
+    return {tensor.device.type, value.device.type} == {"cpu", CARRIER_TYPE} or function(
         tensor, value
     )
 
@@ -99,7 +120,7 @@ def _set_item(function: Handler, tensor: Tensor, index: Any, value: Any) -> None
 
 
 def _repr(function: Handler, tensor: Tensor, *, tensor_contents: str | None = None) -> Any:
-    if not is_emulated(tensor):
+    if not is_plain(tensor):
         return function(tensor, tensor_contents=tensor_contents)
     if tensor_contents is None:
         with torch._C.DisableTorchFunction():
@@ -114,14 +135,14 @@ def _repr(function: Handler, tensor: Tensor, *, tensor_contents: str | None = No
 
 
 def _format(function: Handler, tensor: Tensor, spec: str) -> Any:
-    if is_emulated(tensor) and tensor.dim() and not spec:
+    if is_plain(tensor) and tensor.dim() and not spec:
         return _repr(function, tensor)
     return function(tensor, spec)
 
 
 def _deep_copy(function: Handler, tensor: Tensor, memo: dict[Any, Any]) -> Any:
     """A GPU copies the whole storage, once for all its views. The carrier would clone the view."""
-    if type(tensor) is not Tensor or not tensor.is_leaf or not is_emulated(tensor):
+    if type(tensor) is not Tensor or not tensor.is_leaf or not is_plain(tensor):
         return function(tensor, memo)
     storage = copy.deepcopy(tensor.untyped_storage(), memo)
     twin = tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
@@ -148,14 +169,22 @@ def _pin(tensor: Tensor) -> Tensor:
     return tensor if _is_pinned(tensor) else _pinned(tensor.clone())
 
 
+def _drawn_on_the_device(result: Any) -> Any:
+    if isinstance(result, Tensor) and result.is_cpu:
+        kind = current_emulation().device_type
+        raise RuntimeError(f"Expected a 'cpu' device type for generator but found '{kind}'")
+    return result
+
+
 _HANDLERS: dict[Any, Handler] = {
     torch.device: _device,
     torch._C._nn._parse_to: _parse_to,
     torch._has_compatible_shallow_copy_type: _can_set_data,
-    Tensor.device.__get__: lambda _, tensor: shown_device(tensor),
-    Tensor.is_cuda.__get__: lambda _, tensor: shown_device(tensor).type == "cuda",
+    Tensor.device.__get__: _shown_device,
+    Tensor.is_cuda.__get__: _is_cuda,
     Tensor.data.__set__: _set_data,
     Tensor.to: _to,
+    Tensor.__dlpack_device__: foreign.dlpack_device,
     Tensor.cuda: lambda _, *args, **kwargs: move("cuda", *args, **kwargs),
     Tensor.type: _type,
     Tensor.pin_memory: lambda _, tensor, *args, **kwargs: _pin(tensor),
@@ -172,35 +201,74 @@ class DeviceNames(TorchFunctionMode):  # type: ignore[misc]
         self, function: Handler, _types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not open_sessions:  # A thread may outlive the block that it started in.
+        if not open_emulations:  # A thread may outlive the block that it started in.
             return function(*args, **kwargs)
         try:
             if handler := _HANDLERS.get(function):
                 return handler(function, *args, **kwargs)
+            if isinstance(function, _OPERATORS):
+                function = operator_hooks[0](function, args, kwargs)
+            if not kwargs:
+                return function(*args)
             if "device" in kwargs:
                 kwargs = {**kwargs, "device": carrier_for(kwargs["device"])}
+            if isinstance(kwargs.get("generator"), DeviceGenerator):
+                return _drawn_on_the_device(function(*args, **kwargs))
             if kwargs.get("pin_memory"):
                 return _pinned(function(*args, **{**kwargs, "pin_memory": False}))
             return function(*args, **kwargs)
         except (RuntimeError, TypeError) as error:
             if error.args and isinstance(message := error.args[0], str):
-                if re.search("'(Sparse|Quantized|NestedTensor).*Lazy' backend", message):
-                    raise UnsupportedError("only dense tensors are emulated") from None
-                shown = str(current_session().torch_device)
-                error.args = message.replace(str(CARRIER), shown), *error.args[1:]
+                if re.search("'(Quantized|NestedTensor).*Lazy' backend", message):
+                    raise UnsupportedError(
+                        "quantized and nested tensors are not emulated"
+                    ) from None
+                shown = re.sub(
+                    rf"\b{CARRIER_TYPE}(?=:\d)", current_emulation().device_type, message
+                )
+                error.args = shown, *error.args[1:]
             raise
 
 
-def translating() -> AbstractContextManager[object]:
-    """Switch the mode on in this thread, unless it is on."""
-    stack = _get_current_function_mode_stack()
-    return nullcontext() if any(isinstance(each, DeviceNames) for each in stack) else DeviceNames()
+def _is_on() -> bool:
+    stack = range(torch._C._len_torch_function_stack())
+    return any(type(torch._C._get_function_stack_at(at)) is DeviceNames for at in stack)
+
+
+def _set_stack(modes: list[Any]) -> None:
+    while torch._C._len_torch_function_stack():
+        _pop_mode()
+    for each in modes:
+        _push_mode(each)
+
+
+@contextmanager
+def translated() -> Iterator[None]:
+    """Switch the mode on in this thread, unless it is on. Others may outlast the block."""
+    entered = None if _is_on() else DeviceNames()
+    if entered:
+        _push_mode(entered)
+    try:
+        yield
+    finally:
+        if entered:
+            _set_stack([each for each in _get_current_function_mode_stack() if each is not entered])
+
+
+@contextmanager
+def untranslated() -> Iterator[None]:
+    modes = _get_current_function_mode_stack()
+    _set_stack([each for each in modes if type(each) is not DeviceNames])
+    try:
+        yield
+    finally:
+        _set_stack(modes)
 
 
 def with_translation(function: Handler) -> Handler:
     @functools.wraps(function)
-    def translated(*args: Any, **kwargs: Any) -> Any:
-        with torch._C._EnableTorchFunction(), translating():
+    def translating(*args: Any, **kwargs: Any) -> Any:
+        with torch._C._EnableTorchFunction(), translated():
             return function(*args, **kwargs)
 
-    return translated
+    return translating

@@ -12,6 +12,7 @@ _OVERWRITE_SELF = {
     *("exponential_", "cauchy_", "log_normal_", "geometric_"),
 }
 _SAME_FOR_EVERY_ELEMENT = {"copy_", "fill_", "zero_", "masked_fill_", "where"}
+_TAKE_HOST_TENSORS = {"index", "_index_put_impl_"}
 # This operator updates its running statistics although its schema does not say so.
 _UNDECLARED_WRITES = {"native_batch_norm": ("running_mean", "running_var")}
 
@@ -22,6 +23,7 @@ class Operator:
 
     ``returned`` names, for each result, the argument that it is, or None for a new tensor.
     ``neutral_kernel`` is the dispatch key of a kernel that only makes views or calls operators.
+    Unless it is ``computable``, no kernel may be run on the host for its values.
     """
 
     name: str
@@ -37,6 +39,8 @@ class Operator:
     pointwise: bool = False
     needs_values: bool = False
     neutral_kernel: Any = None
+    takes_host_tensors: bool = False
+    computable: bool = True
 
     def callable_for(self, arguments: Mapping[str, Any]) -> Callable[..., Any]:
         """A number that C++ wrapped in a tensor arrives bare, and needs the scalar overload."""
@@ -72,6 +76,7 @@ def describe(overload: Any) -> Operator:
         needs_values=torch.Tag.data_dependent_output in tags
         or torch.Tag.dynamic_output_shape in tags,
         neutral_kernel=_neutral_kernel(overload),
+        takes_host_tensors=name in _TAKE_HOST_TENSORS,
     )
 
 
