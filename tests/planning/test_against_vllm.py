@@ -47,8 +47,9 @@ def test_what_vllm_starts(planned, engine, case):
     try:
         found = planned(engine, case)
     except KVBudgetError as error:
-        # Without weights to load, vLLM does not notice a field that contradicts the layers.
-        if any(f"{key!r}, but the config has" in str(error) for key in case.get("changes", ())):
+        # With no weights to load and no batch to run, vLLM does not notice these.
+        contradictions = (f"{key!r}, but the config has" for key in case.get("changes", ()))
+        if any(cause in str(error) for cause in ("once it runs", *contradictions)):
             return
         raise
     cache = attrs.asdict(found.cache)

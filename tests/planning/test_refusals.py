@@ -1,5 +1,7 @@
 """Starts that vLLM refuses, beyond those that its recorded answers reach."""
 
+from contextlib import nullcontext
+
 import pytest
 
 from kvbudget import GiB, InputError, UnsupportedError
@@ -84,6 +86,24 @@ def test_a_card_that_the_wheels_leave_out_does_not_fit(model):
 def test_a_refusal_names_its_remedy(model, name, card, quantization, settings, cause):
     with pytest.raises(InputError, match=cause):
         plan(model(name, quantization_config=quantization), card, **settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "card", "settings", "starts"),
+    [
+        ("llama", "h100-80gb", {"kv_cache_dtype": "fp8_e5m2"}, False),
+        ("llama", "b200", {"kv_cache_dtype": "fp8_e5m2"}, False),
+        ("llama", "l4", {"kv_cache_dtype": "fp8_e5m2"}, True),
+        ("llama", "l4", {"kv_cache_dtype": "fp8_e5m2", "attention_backend": "TRITON_ATTN"}, False),
+        ("mixtral", "b200", {"dtype": "float16"}, False),
+        ("mixtral", "b200", {"dtype": "float16", "moe_backend": "triton"}, True),
+        ("olmoe", "b200", {"dtype": "float16"}, True),
+    ],
+)
+def test_what_fails_only_as_the_whole_engine_starts(model, name, card, settings, starts):
+    """Each is as vLLM 0.36 ran on a fake card."""
+    with nullcontext() if starts else pytest.raises(InputError, match="once it runs"):
+        assert plan(model(name), card, max_model_len=2000, **settings).fits
 
 
 def test_a_largest_graph_must_be_the_largest_listed(model):

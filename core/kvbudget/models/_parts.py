@@ -46,7 +46,7 @@ class Split(NamedTuple):
 class Matrix(NamedTuple):
     """A linear layer's weight, which may be quantized. Fused ones go by one member's name.
 
-    ``piece`` is the outputs of a fused one's narrowest member, if ranks split those.
+    ``piece`` is the outputs of a fused one's narrowest member, if that must fill whole tiles.
     """
 
     name: str
@@ -137,7 +137,7 @@ class Attention:
         cache = TokenCache(self.kind, kv_width, kv_heads, self.span)
         return Shard(
             matrices=(
-                Matrix(f"{self.name}.q_proj", projected, hidden, piece=kv_heads * self.head_dim),
+                Matrix(f"{self.name}.q_proj", projected, hidden),
                 Matrix(f"{self.name}.o_proj", hidden, attended),
             ),
             plain_elements=projected * self.input_bias + hidden * self.output_bias,
@@ -167,7 +167,7 @@ class LatentAttention:
         return Shard(
             matrices=(
                 Matrix("self_attn.kv_a_proj_with_mqa", latent + query_rank, hidden),
-                Matrix(f"self_attn.{query_name}", query, query_rank or hidden, piece=query),
+                Matrix(f"self_attn.{query_name}", query, query_rank or hidden),
                 Matrix("self_attn.kv_b_proj", expanded, self.latent_rank),
                 Matrix("self_attn.o_proj", hidden, heads * self.value_dim),
             ),

@@ -54,6 +54,7 @@ def plugged_into(vllm: Release, **changes: Any) -> Release:
         "by_card": {},
         "quantizations": METHODS,
         "batch_defaults": smallest_defaults,  # The platform declines to report its total memory.
+        "charges_token_counts": False,
         "compiles": False,
         "rule": _rules.additive,
         "extensible": False,

@@ -1,9 +1,12 @@
 """How far a played start-up may be from the real one."""
 
+import attrs
+
 from kvbudget import GiB, MiB
 from kvbudget.models import GatedDeltaNet, Mamba2, Model, Split, Weights
 from kvbudget.planning import Figure
 from kvbudget.planning.toolkit import around, known
+from kvbudget_vllm._tensors import Logits
 
 _USUAL_HCCL_MIB = 200
 
@@ -28,6 +31,12 @@ def transient(model: Model, nbytes: int) -> Figure:
     if model.tower or model.has(GatedDeltaNet) or model.has(Mamba2):
         return around(nbytes, 0.5 * nbytes, 0.5 * nbytes + GiB / 2)
     return around(nbytes, 0.2 * nbytes, 0.15 * nbytes + 128 * MiB)
+
+
+def without_flashinfer(peak: Figure, logits: Logits) -> Figure:
+    """Where FlashInfer cannot compile its sampler, vLLM does without two float32 copies."""
+    spared = 2 * logits._replace(element_bytes=4).nbytes
+    return attrs.evolve(peak, low=min(peak.low, max(peak.bytes - spared, logits.nbytes)))
 
 
 def hccl_buffers(size_mib: int | None, ranks: int) -> Figure:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from kvbudget import InputError
+from kvbudget.cards import Card
 from kvbudget.models import Location, Model, ModelFiles, Weights, count_weights, read_files
 from kvbudget.planning import Request
 from kvbudget_vllm import _quantization
@@ -24,6 +25,7 @@ from kvbudget_vllm._variables import Variables, read_variables
 class Features(NamedTuple):
     """What each feature's own module settled."""
 
+    card: Card
     files: ModelFiles
     variables: Variables
     built: Built
@@ -84,6 +86,7 @@ def settle(request: Request, release: Release, settings: Settings, files: ModelF
         model, settings, variables, release, card, kernels.block_size, context.length
     )
     features = Features(
+        card=card,
         files=files,
         variables=variables,
         built=built,

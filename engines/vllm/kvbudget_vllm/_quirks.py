@@ -140,6 +140,16 @@ def has_sinks(model: Model, windowed: bool) -> bool:
     return model.config.flag(sinks[windowed]) if isinstance(sinks, tuple) else sinks
 
 
+def has_usual_routing(model: Model) -> bool:
+    """Whether its experts are gated by SiLU or squared ReLU, and weighted to a sum of one."""
+    if model.family_name in ("gemma4_text", "gpt_oss", "phimoe"):
+        return False
+    usual = model.family_name not in ("deepseek_v2", "olmoe", "qwen2_moe", "qwen3_moe")
+    return (
+        usual if model.config.get("norm_topk_prob") is None else model.config.flag("norm_topk_prob")
+    )
+
+
 def attends_within_images(model: Model) -> bool:
     prefix = tower_quirks(model).image_prefix
     return model.config.get(prefix) == "vision" if isinstance(prefix, str) else prefix

@@ -18,12 +18,13 @@ from kvbudget.planning.toolkit import (
 from kvbudget_vllm import _estimates
 from kvbudget_vllm._features import Features
 from kvbudget_vllm._graphs import compiling_is_charged, estimate_graph_memory
+from kvbudget_vllm._hardware import assumed_capability
 from kvbudget_vllm._paging.pool import BlockCost
 from kvbudget_vllm._parallel import stage_sections
 from kvbudget_vllm._release import Release
 from kvbudget_vllm._settings import Settings
 from kvbudget_vllm._startup import Encoding, Startup, Work, play_startup, read_profile
-from kvbudget_vllm._tensors import Logits
+from kvbudget_vllm._tensors import Logits, Sampler
 
 _PROMPT_LOGPROB_ROWS = 1024
 _EXPERT_TILE = 128  # FlashInfer's expert kernels pad a rank's share of the width up to this.
@@ -83,6 +84,8 @@ def size_rank(
         startup = request.reuse(play_startup, work)
         workspaces = _estimates.workspaces(startup.workspace_bytes)
         transient = _estimates.transient(model, startup.transient_bytes)
+        if work.logits and work.sampler is not release.sampler:
+            transient = _estimates.without_flashinfer(transient, work.logits)
         libraries = estimate_non_torch(request.card, parallel.ranks)
         buffers = _estimates.hccl_buffers(features.variables.hccl_buffsize, parallel.ranks)
         non_torch = added(libraries, buffers, known(startup.other_bytes, "exact"))
@@ -152,6 +155,12 @@ def _sorts_of_shard(weights: Weights, split: Split, layers: range) -> tuple[Shar
     return tuple(dict.fromkeys(shares[part] for layer in distinct for part in layer))
 
 
+def _sampler(request: Request, release: Release, features: Features) -> Sampler:
+    served = request.card.platform == "cuda" and assumed_capability(request.card) >= (8, 0)
+    wanted = served and features.variables.vllm_use_flashinfer_sampler
+    return (release.flashinfer_sampler if wanted else None) or release.sampler
+
+
 def _work(
     request: Request,
     release: Release,
@@ -175,17 +184,18 @@ def _work(
     expands = any(shard.context_width for shard in sorts)
     charged = compiles and first
     charged = charged and compiling_is_charged(features.variables, release, cold=request.cold)
+    token_counts = 4 * batch.sequences * model.vocab * (last and release.charges_token_counts)
     return Work(
         allocator=request.card.allocator,
         tensors=tensors,
-        buffer_bytes=model.rotary_elements * element_bytes,
+        buffer_bytes=model.rotary_elements * element_bytes + token_counts,
         shards=sorts,
         hidden=model.hidden,
         element_bytes=element_bytes,
         tokens=batch.tokens,
         context_tokens=min(8 * length, _MOST_CONTEXT_TOKENS) if expands else 0,
         encoding=encoding,
-        sampler=release.sampler,
+        sampler=_sampler(request, release, features),
         logits=logits if last else None,
         prompt_logits=prompt_logits if last and warms_up else None,
         compiles=compiles,

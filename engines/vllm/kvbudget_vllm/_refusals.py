@@ -2,7 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from kvbudget_vllm._quirks import attends_within_images, largest_item_tokens
+from kvbudget.models import Experts
+from kvbudget_vllm._hardware import cuda_major
+from kvbudget_vllm._quirks import attends_within_images, has_usual_routing, largest_item_tokens
 from kvbudget_vllm._settings import Settings
 
 if TYPE_CHECKING:
@@ -66,6 +68,21 @@ def stages_agree_on_layout(features: "Features", settings: Settings) -> str | No
             f"{features.kernels.names[0].upper()}; use fewer stages"
         )
     return None
+
+
+def experts_take_the_dtype(features: "Features", settings: Settings) -> str | None:
+    """Data-centre Blackwell's expert kernel is chosen whatever the dtype, and has only one."""
+    model = features.model
+    if features.dtypes.model == "bfloat16" or features.weights.quantization:
+        return None
+    if cuda_major(features.card) != 10 or settings.moe_backend != "auto" or not model.has(Experts):
+        return None
+    if not has_usual_routing(model):
+        return None
+    return (
+        f"this card's expert kernel fails on {features.dtypes.model} once it runs; "
+        "pass --dtype bfloat16, or --moe-backend triton"
+    )
 
 
 def graph_sizes_agree(features: "Features", settings: Settings) -> str | None:

@@ -47,6 +47,10 @@ class Release:
     batch_defaults: Callable[[Card, bool], tuple[int, int]]
     batches_in_flight: Callable[[Settings], int]
     sampler: Sampler
+    # Takes that one's place on a card that FlashInfer serves, unless a variable turns it off.
+    flashinfer_sampler: Sampler | None = None
+    # Whether a count of each token in each sequence, for penalties, is charged to the budget.
+    charges_token_counts: bool = False
     compiles: bool = True
     charges_compile_peak: bool = True
     # The families whose graphs it captures in pieces without compiling them.

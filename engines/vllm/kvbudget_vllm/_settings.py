@@ -101,6 +101,7 @@ class Settings:
         read_choice("balanced", "interactivity", "throughput"), "scales batch defaults", "balanced"
     )
     attention_backend: str = setting(_name, "the attention kernels", "auto")
+    moe_backend: str = setting(read_choice("auto", "triton"), "the expert kernels", "auto")
     language_model_only: bool = setting(read_switch, "leave out the vision tower", False)
     limit_mm_per_prompt: Mapping[str, Any] | None = setting(read_object, "all zero means text only")
     mm_encoder_tp_mode: str = setting(

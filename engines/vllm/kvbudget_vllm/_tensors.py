@@ -77,3 +77,9 @@ def widening_sampler(device: CachedAllocation, logits: Logits) -> None:
     """Sample a second time with penalties and top-p, which work on a float32 copy."""
     plain_sampler(device, logits)
     spike(device, logits.nbytes, logits.rows * logits.columns * _FLOAT32_BYTES)
+
+
+def flashinfer_sampler(device: CachedAllocation, logits: Logits) -> None:
+    """FlashInfer masks that copy for top-k into a second, and takes its softmax into a third."""
+    plain_sampler(device, logits)
+    spike(device, logits.nbytes, *[logits.rows * logits.columns * _FLOAT32_BYTES] * 3)

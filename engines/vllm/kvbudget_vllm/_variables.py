@@ -42,6 +42,7 @@ class Variables:
     )
     vllm_memory_profiler_estimate_cudagraphs: bool = setting(_switch, "reserve for graphs", True)
     vllm_flashinfer_workspace_buffer_size: int = setting(_number, "in bytes", 394 * MiB)
+    vllm_use_flashinfer_sampler: bool = setting(_switch, "it takes more than Triton's", True)
     vllm_use_breakable_cudagraph: bool | None = setting(_switch, "graphs without compiling")
     vllm_use_aot_compile: bool | None = setting(_one, "compile before the profile run")
     vllm_disable_compile_cache: bool = setting(_switch, "compile at every start", False)

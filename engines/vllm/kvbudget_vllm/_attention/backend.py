@@ -85,7 +85,8 @@ Limit = Callable[[Layer], str | None]
 class Backend(NamedTuple):
     """A row of the table. ``majors`` are compute capabilities, and ``caches`` quantized dtypes.
 
-    The next three say for which layers it has a feature, and ``limits`` are any others. With
+    The next three say for which layers it has a feature, and ``limits`` are any others. vLLM
+    does not know of its ``faults``, so it chooses the backend and then fails. With
     ``own_layouts`` it takes only some of the orders in which a cache's dimensions can lie.
     """
 
@@ -99,6 +100,7 @@ class Backend(NamedTuple):
     image_prefix: Callable[[Layer], bool] = lambda layer: False
     scales_per_head: Callable[[Layer], bool] = lambda layer: False
     limits: Sequence[Limit] = ()
+    faults: Sequence[Limit] = ()
     blocks: Callable[[Layer], Blocks] = lambda layer: Blocks()
     own_layouts: Callable[[Layer], bool] = lambda layer: False
     workspace_bytes: Callable[[Layer, Workspace], int] = lambda layer, workspace: 0
@@ -123,6 +125,9 @@ class Backend(NamedTuple):
         if layer.block_size and not (blocks := self.blocks(layer)).take(layer.block_size):
             return f"needs a block size that is a multiple of {min(blocks.sizes)}"
         return next(filter(None, (limit(layer) for limit in self.limits)), None)
+
+    def fault(self, layer: Layer) -> str | None:
+        return next(filter(None, (fault(layer) for fault in self.faults)), None)
 
 
 def always(layer: Layer) -> bool:

@@ -102,16 +102,21 @@ def _backend(layer: Layer, release: Release, card: Card) -> Backend:
             f"--attention-backend {missing[0]!r:.60} is not modelled for {release.name} on "
             f"{card.name}; choose from {', '.join(sorted(backends.rows))}"
         )
-    if backend := _first_that_serves(layer, backends):
+    backend = _chosen(layer, backends)
+    if backend and not backend.fault(layer):
         return backend
-    reasons = "; ".join(f"{name.upper()} {backends.rows[name].objection(layer)}" for name in names)
+    if backend:
+        reasons = f"{backend.name.upper()} {backend.fault(layer)} once it runs"
+    else:
+        rows = (backends.rows[name] for name in names)
+        reasons = "; ".join(f"{row.name.upper()} {row.objection(layer)}" for row in rows)
     raise InputError(
         f"{release.name} has no attention backend for this model on {card.name} ({reasons}); "
         f"{_remedy(layer, backends)}"
     )
 
 
-def _first_that_serves(layer: Layer, backends: Backends) -> Backend | None:
+def _chosen(layer: Layer, backends: Backends) -> Backend | None:
     rows = (backends.rows[name] for name in backends.order(layer))
     return next((row for row in rows if not row.objection(layer)), None)
 
@@ -128,7 +133,8 @@ def _remedy(layer: Layer, backends: Backends) -> str:
     for count in (1, 2, 3):
         for some in itertools.combinations(changes, count):
             fields = {key: value for each in some for key, value in changes[each].items()}
-            if _first_that_serves(layer._replace(**fields), backends):
+            changed = layer._replace(**fields)
+            if (backend := _chosen(changed, backends)) and not backend.fault(changed):
                 return " and ".join(some)
     return "use another card"
 

@@ -98,6 +98,16 @@ def _triton_fp8(layer: Layer) -> str | None:
     return "needs compute capability 8.9 for fp8" if fp8 and layer.capability < (8, 9) else None
 
 
+def _e4m3_queries(*majors: int) -> Limit:
+    """On these cards the backend has its queries quantized, which vLLM does only to E4M3."""
+
+    def fault(layer: Layer) -> str | None:
+        fails = layer.cache_dtype == "fp8_e5m2" and layer.major in majors
+        return "fails on an fp8_e5m2 cache" if fails else None
+
+    return fault
+
+
 def _flex_limit(layer: Layer) -> str | None:
     if layer.soft_cap:
         return "does not cap attention logits"
@@ -166,6 +176,7 @@ TRITON = Backend(
     sinks=always,
     image_prefix=always,
     limits=[_triton_fp8],
+    faults=[_e4m3_queries(*_FROM_AMPERE)],
 )
 TRITON_UNEQUAL = TRITON._replace(name="triton_attn_diffkv", caches=FP8)
 FLEX = Backend(
@@ -181,6 +192,7 @@ FLASHINFER = Backend(
     caches=(*FP8, "fp8_e5m2"),
     head_sizes=(64, 128, 256, 512),
     sinks=lambda layer: layer.major in (9, 10, 12),
+    faults=[_e4m3_queries(9, 10)],
     blocks=flashinfer_blocks,
     own_layouts=lambda layer: layer.major == 10,
     workspace_bytes=_flashinfer_workspace,

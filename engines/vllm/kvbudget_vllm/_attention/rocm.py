@@ -43,5 +43,10 @@ def triton_first_on_radeon(layer: Layer) -> Sequence[str]:
 
 
 BACKENDS = Backends({}, order).with_rows(
-    NATIVE, _UNIFIED, cuda.TRITON, cuda.TRITON_UNEQUAL, cuda.FLEX, cuda.TRITON_MLA
+    NATIVE,
+    _UNIFIED,
+    cuda.TRITON._replace(faults=()),
+    cuda.TRITON_UNEQUAL,
+    cuda.FLEX,
+    cuda.TRITON_MLA,
 )

@@ -76,7 +76,7 @@ _FLAGS = Options(
         "graphs": """enforce-eager/0 max-cudagraph-capture-size cudagraph-capture-sizes/+
             optimization-level compilation-config""",
         "other attention kernels": "attention-backend attention-config override-attention-dtype",
-        "other kernels": "moe-backend=auto|triton linear-backend=auto kernel-config",
+        "other kernels": "moe-backend linear-backend=auto kernel-config",
         "other weights": """dtype quantization allow-deprecated-quantization/0 hf-overrides revision
             config-format load-format quantization-config hf-config-path""",
         "another implementation": "model-impl=auto worker-cls=auto logits-processors/+ config",
@@ -178,7 +178,7 @@ _VARIABLES = Options(
         VLLM_USE_FLASHINFER_MOE_FP16 VLLM_USE_FLASHINFER_MOE_FP4 VLLM_USE_FLASHINFER_MOE_FP8
         VLLM_USE_FLASHINFER_MOE_INT4 VLLM_USE_FLASHINFER_MOE_MXFP4_BF16
         VLLM_USE_FLASHINFER_MOE_MXFP4_MXFP8 VLLM_USE_FLASHINFER_MOE_MXFP4_MXFP8_CUTLASS
-        VLLM_USE_FLASHINFER_SAMPLER VLLM_USE_FUSED_MOE_GROUPED_TOPK VLLM_USE_LAYERNAME
+        VLLM_USE_FUSED_MOE_GROUPED_TOPK VLLM_USE_LAYERNAME
         VLLM_USE_MEGA_AOT_ARTIFACT VLLM_USE_MODELSCOPE VLLM_USE_NCCL_SYMM_MEM
         VLLM_USE_NVFP4_CT_EMULATIONS VLLM_USE_OINK_OPS VLLM_USE_PRECOMPILED
         VLLM_USE_PRECOMPILED_RUST VLLM_USE_RAY_COMPILED_DAG_CHANNEL_TYPE
@@ -198,6 +198,7 @@ _VARIABLES = Options(
         "graphs": """VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS VLLM_USE_BREAKABLE_CUDAGRAPH
             VLLM_USE_AOT_COMPILE VLLM_DISABLE_COMPILE_CACHE""",
         "other attention kernels": "VLLM_FLASHINFER_WORKSPACE_BUFFER_SIZE",
+        "the sampler": "VLLM_USE_FLASHINFER_SAMPLER",
         "batch invariance": "VLLM_BATCH_INVARIANT=0|false",
         "the other model runner": "VLLM_USE_V2_MODEL_RUNNER=0",
         "a stored cache size": "VLLM_ELASTIC_EP_SCALE_UP_LAUNCH=0|false",

@@ -10,7 +10,7 @@ from kvbudget_vllm._batch import overlapped_batches
 from kvbudget_vllm._hardware import assumed_capability
 from kvbudget_vllm._quantization import METHODS, on_rocm
 from kvbudget_vllm._releases import base_0_23
-from kvbudget_vllm._tensors import widening_sampler
+from kvbudget_vllm._tensors import flashinfer_sampler, widening_sampler
 
 _FLAGS = base_0_23.RELEASE.flags.revised(
     harmless="""anthropic-disabled-thinking-effort cohere-format cohere-is-reasoning-model/0
@@ -122,6 +122,7 @@ RELEASE = attrs.evolve(
         _refusals.cache_has_models_dtype,
         _refusals.recurrent_caching_is_chunked,
         _refusals.stages_agree_on_layout,
+        _refusals.experts_take_the_dtype,
     ),
     implementations=base_0_23.RELEASE.implementations.revised(
         generic="glm gpt_neox olmo olmo2 olmo3 phi seed_oss starcoder2"
@@ -129,6 +130,8 @@ RELEASE = attrs.evolve(
     yarn_extends_context=False,
     batches_in_flight=overlapped_batches,
     sampler=widening_sampler,
+    flashinfer_sampler=flashinfer_sampler,
+    charges_token_counts=True,
     rule=_rules.after_profile,
     counts_null_block=True,
     checkpoints_delta_nets=_has_flashinfer_prefill,
