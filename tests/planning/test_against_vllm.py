@@ -7,11 +7,11 @@ import sys
 import attrs
 import pytest
 
-from kvbudget import KVBudgetError
+from kvbudget import GiB, KVBudgetError
 from kvbudget.models._families import FAMILIES
 from kvbudget.planning import plan
 from kvbudget_vllm import engines
-from tests.planning.models import CONFIGS, HERE, json_lines
+from tests.planning.models import CONFIGS, HERE, QWEN3_8B, json_lines
 
 CASES = {engine.name: json_lines(HERE / "cases" / f"{engine.name}.jsonl") for engine in engines}
 # Where vLLM's own check of the cache's size raises.
@@ -47,9 +47,8 @@ def test_what_vllm_starts(planned, engine, case):
     try:
         found = planned(engine, case)
     except KVBudgetError as error:
-        # With no weights to load and no batch to run, vLLM does not notice these.
-        contradictions = (f"{key!r}, but the config has" for key in case.get("changes", ()))
-        if any(cause in str(error) for cause in ("once it runs", *contradictions)):
+        # With no weights to load, vLLM does not notice a field that contradicts the layers.
+        if any(f"{key!r}, but the config has" in str(error) for key in case.get("changes", ())):
             return
         raise
     cache = attrs.asdict(found.cache)
@@ -71,8 +70,11 @@ def test_what_vllm_refuses(planned, engine, case):
         assert found.cache.largest_model_len < found.settings["max_model_len"]
         assert not found.fits
     else:
-        with pytest.raises(KVBudgetError):
-            planned(engine, case)
+        try:
+            problem = planned(engine, case).problem
+        except KVBudgetError:
+            return
+        assert "does not start" in str(problem)
 
 
 @pytest.mark.parametrize("engine", CASES)
@@ -119,3 +121,26 @@ def test_every_published_config_is_answered_or_refused_with_the_cause(shared, cl
             assert any(cause in result.err for cause in causes), folder.name
         else:
             assert "KV cache" in result.out
+
+
+@pytest.mark.parametrize(
+    ("engine", "card", "settings", "peak", "cache"),
+    [
+        ("vllm-0.33", "h100-80gb", {}, 2.102, 54.841),
+        ("vllm-0.33", "h100-80gb", {"tensor_parallel_size": 2}, 2.102, 62.47),
+        (
+            "vllm-0.33",
+            "h100-80gb",
+            {"environment": {"VLLM_USE_FLASHINFER_SAMPLER": "0"}},
+            0.943,
+            55.907,
+        ),
+        ("vllm-0.36", "t4", {"tensor_parallel_size": 4, "max_model_len": 2000}, 1.402, None),
+    ],
+)
+def test_the_profile_run_of_the_whole_engine(engine, card, settings, peak, cache):
+    """The figures are from a fake card, on which libraries and collectives take nothing."""
+    fixed = {"enforce_eager": True, "enable_extensible_kv_cache": False}
+    memory = plan(QWEN3_8B, card, engine=engine, **fixed, **settings).memory
+    assert memory.activations.bytes / GiB == pytest.approx(peak, abs=0.05)
+    assert cache is None or 0 < cache - memory.kv_cache.bytes / GiB < 0.3

@@ -152,6 +152,7 @@ def test_the_assumed_batch_defaults_are_stated():
 def test_a_cold_start_fails_where_a_warm_one_succeeds():
     """vllm#54383: an RTX 4090 had 4.01 GiB of cache cold, and 5.01 warm."""
     flags = {"gpu_memory_utilization": 0.9, "max_model_len": 32768, **OLD}
+    flags["environment"] = {"VLLM_USE_FLASHINFER_SAMPLER": "0"}  # vLLM 0.32 did not profile it.
     cold, warm = (plan(QWEN3_8B, "rtx-4090", compile_cache=c, **flags) for c in ("cold", "warm"))
     assert (cold.fits, warm.fits) == (False, True)
     assert cold.memory.kv_cache.bytes / GiB == pytest.approx(4.01, abs=0.15)

@@ -31,7 +31,7 @@ def opt_125m(model):
 
     def plan_under(rule):
         changes = {"name": "vllm-0.6", "utilization": 0.9, "sampler": sorting_sampler}
-        changes |= {"flashinfer_sampler": None, "charges_token_counts": False}
+        changes |= {"card_sampler": lambda *_: None, "charges_token_counts": False}
         engine = VllmEngine(attrs.evolve(v0_33.RELEASE, rule=rule, **changes))
         request = Request(model=str(model(OPT_125M)), card=card)
         return engine.plan(request, engine.flags.read({"enforce_eager": True}))

@@ -16,10 +16,12 @@ LOGS = json_lines(HERE / "startup-logs.jsonl")
 
 
 @pytest.fixture
-def errors(cli, model):
+def errors(cli, model, monkeypatch):
     """How far the estimate, and the two ends of its range, lie above what was logged."""
 
     def planned(log):
+        # Before 0.33, the profile run did not reach FlashInfer's sampler.
+        monkeypatch.setenv("VLLM_USE_FLASHINFER_SAMPLER", str(int(log["version"] == "0.34.0")))
         result = cli("plan", model(log["config"]), *log["args"].split(), "--json")
         cache = result.json["memory"]["kv_cache"]
         return [cache[key] / GiB - log["kv_gib"] for key in ("bytes", "low", "high")]

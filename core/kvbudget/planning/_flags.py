@@ -187,7 +187,7 @@ class Flags:
         """Take the start of a flag for that flag, as in ``--gpu-memory-util``."""
         name = path.partition(".")[0]
         keys = typed[len(name) :]
-        if name not in self.spellings and name not in self.harmless:
+        if not (name in self.spellings or name in self.harmless or f"{name} " in self.reasons):
             names = (flag(field.name) for field in attrs.fields(self.settings))
             longer = [each for each in names if each.startswith(name)]
             if len(longer) == 1 and len(name) >= _SHORTEST_PREFIX:

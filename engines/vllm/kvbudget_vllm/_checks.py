@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kvbudget import format_size
-from kvbudget.cards import Card
 from kvbudget.planning import Memory
 from kvbudget_vllm._cache_size import Sizing
 from kvbudget_vllm._features import Features
 from kvbudget_vllm._hardware import cuda_generation
 from kvbudget_vllm._rank import Rank
 from kvbudget_vllm._release import Release
+from kvbudget_vllm._settings import Settings
 
 
 class Problem(NamedTuple):
@@ -18,15 +18,18 @@ class Problem(NamedTuple):
     shortfall_bytes: int
 
 
-def card_has_kernels(release: Release, card: Card) -> Problem | None:
-    if (cuda_generation(card) or release.least_capability) >= release.least_capability:
-        return None
-    least = "{}.{}".format(*release.least_capability)
-    return Problem(
-        f"The wheels of {release.name} have no kernels for {card.name}; they need compute "
-        f"capability {least} or above.",
-        0,
-    )
+def kernels_run(release: Release, features: Features, settings: Settings) -> Problem | None:
+    """What no amount of memory mends."""
+    card, least = features.card, release.least_capability
+    if (cuda_generation(card) or least) < least:
+        return Problem(
+            f"The wheels of {release.name} have no kernels for {card.name}; they need compute "
+            f"capability {least[0]}.{least[1]} or above.",
+            0,
+        )
+    faults = (features.kernels.fault, *(fault(features, settings) for fault in release.faults))
+    fault = next(filter(None, faults), None)
+    return Problem(f"{release.name} does not start: {fault}.", 0) if fault else None
 
 
 def request_is_free(sizing: Sizing, memory: Memory) -> Problem | None:

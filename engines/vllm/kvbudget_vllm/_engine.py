@@ -12,7 +12,7 @@ from kvbudget.planning.toolkit import BudgetRule, Flags, LayoutSpace, LoggedStar
 from kvbudget_vllm import _remarks
 from kvbudget_vllm._advice import Adviser, pin
 from kvbudget_vllm._attention.backend import ANY, only_backend
-from kvbudget_vllm._checks import card_has_kernels
+from kvbudget_vllm._checks import kernels_run
 from kvbudget_vllm._flags import check_flags_exist, command_line
 from kvbudget_vllm._layouts import layout_space
 from kvbudget_vllm._planner import solve
@@ -91,7 +91,7 @@ class VllmEngine:
         )
         if plan.fits:
             return attrs.evolve(plan, pin_args=as_args(pin(release, outcome)))
-        if not request.advice or card_has_kernels(release, request.card):
+        if not request.advice or kernels_run(release, outcome.features, settings):
             return plan
         advice = adviser.advise()
         if any(each.args[:-1] == ("--max-model-len",) for each in advice):

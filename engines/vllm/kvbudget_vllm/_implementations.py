@@ -31,20 +31,27 @@ class Implementations(NamedTuple):
     """A release runs its ``generic`` families, and any unregistered name, with transformers' class.
 
     Its own classes for the others keep an embedding, or that and an output head, on every pipeline
-    stage if they are listed here.
+    stage if they are listed here; and a vision tower, with ``spare_towers``. With
+    ``any_name``, an unregistered name need not be one of
+    transformers'. With ``drops_windows``, a class that cannot give only some layers a window runs
+    without one, if it does not refuse by itself.
     """
 
     generic: frozenset[str]
     spare_embeddings: frozenset[str]
     spare_heads: frozenset[str]
+    spare_towers: bool = True
+    any_name: bool = False
+    drops_windows: bool = False
 
-    def revised(self, *, generic: str = "", lean: str = "") -> "Implementations":
+    def revised(self, *, generic: str = "", lean: str = "", **changes: Any) -> "Implementations":
         """Hand more families to transformers, and let the ``lean`` ones drop their spares."""
         dropped = set(lean.split())
-        return Implementations(
-            self.generic.union(generic.split()),
-            self.spare_embeddings - dropped,
-            self.spare_heads - dropped,
+        return self._replace(
+            generic=self.generic.union(generic.split()),
+            spare_embeddings=self.spare_embeddings - dropped,
+            spare_heads=self.spare_heads - dropped,
+            **changes,
         )
 
 
@@ -55,27 +62,36 @@ class Built(NamedTuple):
     changes: tuple[tuple[str, Any], ...]
     spare_embedding: bool
     spare_head: bool
+    spare_tower: bool
 
 
 def as_configured(files: ModelFiles, implementations: Implementations) -> Built:
     """The model as vLLM builds it by default."""
     model = read_model(files.config)
     family, own = model.family_name, quirks(model)
-    native = _is_registered(model) and family not in implementations.generic
+    registered = _is_registered(model)
+    native = registered and family not in implementations.generic
+    if not (registered or implementations.any_name or model.architecture == own.transformers_name):
+        raise InputError(
+            f"neither this release nor transformers has a class {model.architecture!r:.60}; "
+            "correct 'architectures' with --hf-overrides"
+        )
     if own.own_class_only and not native:
         raise UnsupportedError(
             f"vLLM does not register {model.architecture!r:.60}, and only its own class for "
             f"{family} is modelled; correct 'architectures' with --hf-overrides"
         )
     _check_heads(model, native)
-    changes = _native_changes(model) if native else {}
+    changes = _native_changes(model, implementations) if native else {}
     if changes:
         model = read_model(files.config, changes)
     if model.wrapper and _is_text_class(model):
         model = attrs.evolve(model, tower=None)
     spare_head = native and family in implementations.spare_heads
     spare_embedding = spare_head or (native and family in implementations.spare_embeddings)
-    return Built(model, tuple(changes.items()), spare_embedding, spare_head)
+    return Built(
+        model, tuple(changes.items()), spare_embedding, spare_head, implementations.spare_towers
+    )
 
 
 def _is_text_class(model: Model) -> bool:
@@ -121,7 +137,7 @@ def _check_heads(model: Model, native: bool) -> None:
             )
 
 
-def _native_changes(model: Model) -> dict[str, Any]:
+def _native_changes(model: Model, implementations: Implementations) -> dict[str, Any]:
     own, config = quirks(model), model.config
     changes: dict[str, Any] = {key: None for key in own.ignores if config.fields.get(key)}
     if own.ties not in (None, config.flag("tie_word_embeddings")):
@@ -129,7 +145,7 @@ def _native_changes(model: Model) -> dict[str, Any]:
     if own.window_extra and (window := config.optional_size("sliding_window")):
         changes["sliding_window"] = window + own.window_extra
     if own.some_windows != "kept" and has_layers(model, "sliding") and has_layers(model, "full"):
-        if own.some_windows == "refused":
+        if own.some_windows == "refused" or not implementations.drops_windows:
             raise InputError(
                 f"this release cannot give only some layers of {model.family_name} a window; "
                 "set 'use_sliding_window' to false with --hf-overrides"

@@ -87,6 +87,6 @@ def stage_sections(model: Model, built: Built, layers: range) -> tuple[Section, 
     first, last = layers.start == 0, layers.stop == len(model.layers)
     embeds = first or built.spare_embedding
     scores = last or built.spare_head
-    held = {"embedding": embeds or (scores and model.tied), "tower": True}
+    held = {"embedding": embeds or (scores and model.tied), "tower": first or built.spare_tower}
     before = [name for name, wanted in held.items() if wanted]
     return (*before, *layers, *(["head"] if scores and not model.tied else []))

@@ -55,7 +55,7 @@ def solve(
 
     needed = cache.blocks_per_request + pool.reserved_blocks
     problem = (
-        _checks.card_has_kernels(release, request.card)
+        _checks.kernels_run(release, features, settings)
         or _checks.request_is_free(sizing, tightest.memory)
         or _checks.cache_has_room(sizing, ranks)
         or _checks.cache_holds_a_request(sizing, ranks, needed, length)

@@ -13,7 +13,8 @@ class Quirks(NamedTuple):
     that the class does not read. With ``derives_head_size`` it may divide the hidden size instead
     of reading ``head_dim``. ``window_extra`` is added to the window, and ``some_windows`` says what
     becomes of a window on only some layers. With ``own_class_only``, transformers' class cannot
-    run the family or has other shapes. ``state_dtype_field`` gives a recurrent state's dtype, and
+    run the family or has other shapes, and ``transformers_name`` is that class where vLLM
+    spells it otherwise. ``state_dtype_field`` gives a recurrent state's dtype, and
     ``sinks`` may name the fields that give full and windowed layers attention sinks.
     """
 
@@ -23,6 +24,7 @@ class Quirks(NamedTuple):
     window_extra: int = 0
     some_windows: Literal["kept", "dropped", "refused"] = "kept"
     own_class_only: bool = False
+    transformers_name: str | None = None
     refuses_float16: bool = False
     ignores_cache_dtype: bool = False
     needs_window: bool = False
@@ -63,7 +65,7 @@ FAMILIES = {
         own_class_only=True,
         ignores_cache_dtype=True,
     ),
-    "gemma2": Quirks(ties=True, own_class_only=True, refuses_float16=True),
+    "gemma2": Quirks(ties=True, refuses_float16=True),
     "gemma3_text": Quirks(refuses_float16=True),
     "gemma4_text": Quirks(own_class_only=True, needs_window=True),
     "glm4": Quirks(refuses_float16=True),
@@ -92,7 +94,7 @@ FAMILIES = {
     "olmoe": _DERIVED_HEADS,
     "opt": _OWN_CLASS,
     "phi": _DERIVED_HEADS,
-    "phimoe": _UNTIED,
+    "phimoe": Quirks(ties=False, transformers_name="PhimoeForCausalLM"),
     "qwen2": _QWEN2,
     "qwen2_moe": _DERIVED_HEADS,
     "qwen3": Quirks(some_windows="dropped"),

@@ -18,13 +18,12 @@ from kvbudget.planning.toolkit import (
 from kvbudget_vllm import _estimates
 from kvbudget_vllm._features import Features
 from kvbudget_vllm._graphs import compiling_is_charged, estimate_graph_memory
-from kvbudget_vllm._hardware import assumed_capability
 from kvbudget_vllm._paging.pool import BlockCost
 from kvbudget_vllm._parallel import stage_sections
 from kvbudget_vllm._release import Release
 from kvbudget_vllm._settings import Settings
 from kvbudget_vllm._startup import Encoding, Startup, Work, play_startup, read_profile
-from kvbudget_vllm._tensors import Logits, Sampler
+from kvbudget_vllm._tensors import Logits, flashinfer_sampler
 
 _PROMPT_LOGPROB_ROWS = 1024
 _EXPERT_TILE = 128  # FlashInfer's expert kernels pad a rank's share of the width up to this.
@@ -84,7 +83,7 @@ def size_rank(
         startup = request.reuse(play_startup, work)
         workspaces = _estimates.workspaces(startup.workspace_bytes)
         transient = _estimates.transient(model, startup.transient_bytes)
-        if work.logits and work.sampler is not release.sampler:
+        if work.logits and work.sampler is flashinfer_sampler:
             transient = _estimates.without_flashinfer(transient, work.logits)
         libraries = estimate_non_torch(request.card, parallel.ranks)
         buffers = _estimates.hccl_buffers(features.variables.hccl_buffsize, parallel.ranks)
@@ -155,12 +154,6 @@ def _sorts_of_shard(weights: Weights, split: Split, layers: range) -> tuple[Shar
     return tuple(dict.fromkeys(shares[part] for layer in distinct for part in layer))
 
 
-def _sampler(request: Request, release: Release, features: Features) -> Sampler:
-    served = request.card.platform == "cuda" and assumed_capability(request.card) >= (8, 0)
-    wanted = served and features.variables.vllm_use_flashinfer_sampler
-    return (release.flashinfer_sampler if wanted else None) or release.sampler
-
-
 def _work(
     request: Request,
     release: Release,
@@ -195,7 +188,7 @@ def _work(
         tokens=batch.tokens,
         context_tokens=min(8 * length, _MOST_CONTEXT_TOKENS) if expands else 0,
         encoding=encoding,
-        sampler=_sampler(request, release, features),
+        sampler=release.card_sampler(request.card, features.variables) or release.sampler,
         logits=logits if last else None,
         prompt_logits=prompt_logits if last and warms_up else None,
         compiles=compiles,

@@ -80,7 +80,7 @@ def experts_take_the_dtype(features: "Features", settings: Settings) -> str | No
     if not has_usual_routing(model):
         return None
     return (
-        f"this card's expert kernel fails on {features.dtypes.model} once it runs; "
+        f"this card's expert kernel fails on {features.dtypes.model}; "
         "pass --dtype bfloat16, or --moe-backend triton"
     )
 

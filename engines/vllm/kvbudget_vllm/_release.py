@@ -16,6 +16,7 @@ from kvbudget_vllm._options import Options
 from kvbudget_vllm._quantization import Method
 from kvbudget_vllm._settings import Settings
 from kvbudget_vllm._tensors import Sampler
+from kvbudget_vllm._variables import Variables
 
 if TYPE_CHECKING:
     from kvbudget_vllm._features import Features
@@ -38,6 +39,8 @@ class Release:
     flags: Options
     variables: Options
     refusals: Sequence[Refusal]
+    # What it does not check, and fails on once it runs. The plan then does not fit.
+    faults: Sequence[Refusal] = ()
 
     implementations: Implementations
     # None where a fork's methods are not known, and so not checked.
@@ -47,8 +50,8 @@ class Release:
     batch_defaults: Callable[[Card, bool], tuple[int, int]]
     batches_in_flight: Callable[[Settings], int]
     sampler: Sampler
-    # Takes that one's place on a card that FlashInfer serves, unless a variable turns it off.
-    flashinfer_sampler: Sampler | None = None
+    # Takes that one's place on some cards, by the kernels that they have.
+    card_sampler: Callable[[Card, Variables], Sampler | None] = lambda card, variables: None
     # Whether a count of each token in each sequence, for penalties, is charged to the budget.
     charges_token_counts: bool = False
     compiles: bool = True

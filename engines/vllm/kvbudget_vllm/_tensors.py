@@ -83,3 +83,11 @@ def flashinfer_sampler(device: CachedAllocation, logits: Logits) -> None:
     """FlashInfer masks that copy for top-k into a second, and takes its softmax into a third."""
     plain_sampler(device, logits)
     spike(device, logits.nbytes, *[logits.rows * logits.columns * _FLOAT32_BYTES] * 3)
+
+
+def sorting_sampler(device: CachedAllocation, logits: Logits) -> None:
+    """torch.sort numbers the elements, and its radix sort needs a second copy of the pairs."""
+    plain_sampler(device, logits)
+    floats = logits.rows * logits.columns * _FLOAT32_BYTES
+    indices = 2 * floats
+    spike(device, logits.nbytes, floats, floats, indices, indices, floats + indices)

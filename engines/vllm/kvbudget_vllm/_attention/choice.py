@@ -17,13 +17,17 @@ from kvbudget_vllm._settings import Settings
 
 
 class Kernels(NamedTuple):
-    """``blocks`` are those that each attention part's backend takes."""
+    """``blocks`` are those that each attention part's backend takes.
+
+    ``fault`` says how a chosen backend fails once it runs.
+    """
 
     names: tuple[str, ...]
     blocks: tuple[tuple[object, Blocks], ...]
     block_size: int
     workspace_bytes: int
     own_layouts: bool
+    fault: str | None
 
     def blocks_of(self, part: object) -> Blocks:
         return dict(self.blocks).get(part, Blocks())
@@ -49,11 +53,17 @@ def choose_kernels(
     blocks = {layer.part: backend.blocks(layer) for layer, backend in chosen.items()}
     # Chunked layers have a backend class of their own.
     classes = {(row.name, _is_chunked(layer)): blocks[layer.part] for layer, row in chosen.items()}
+    faults = (
+        f"{row.name.upper()} {fault}; {_remedy(layer, release.backends)}"
+        for layer, row in chosen.items()
+        if (fault := row.fault(layer))
+    )
     return Kernels(
         names=tuple(sorted({name for name, _ in classes})),
         blocks=tuple(blocks.items()),
         block_size=block_size or _usual_block_size(list(classes.values()), release),
         workspace_bytes=max(row.workspace_bytes(layer, workspace) for layer, row in chosen.items()),
+        fault=next(faults, None),
         own_layouts=any(row.own_layouts(layer) for layer, row in chosen.items()),
     )
 
@@ -102,14 +112,9 @@ def _backend(layer: Layer, release: Release, card: Card) -> Backend:
             f"--attention-backend {missing[0]!r:.60} is not modelled for {release.name} on "
             f"{card.name}; choose from {', '.join(sorted(backends.rows))}"
         )
-    backend = _chosen(layer, backends)
-    if backend and not backend.fault(layer):
+    if backend := _chosen(layer, backends):
         return backend
-    if backend:
-        reasons = f"{backend.name.upper()} {backend.fault(layer)} once it runs"
-    else:
-        rows = (backends.rows[name] for name in names)
-        reasons = "; ".join(f"{row.name.upper()} {row.objection(layer)}" for row in rows)
+    reasons = "; ".join(f"{name.upper()} {backends.rows[name].objection(layer)}" for name in names)
     raise InputError(
         f"{release.name} has no attention backend for this model on {card.name} ({reasons}); "
         f"{_remedy(layer, backends)}"

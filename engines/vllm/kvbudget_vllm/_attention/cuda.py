@@ -159,12 +159,12 @@ def composite(name: str, major: int, text: Backend, blocks: Blocks | None = None
 def _unequal_fp8(layer: Layer) -> str | None:
     """Only version 3 reads it, and sinks need version 4."""
     served = not layer.cache_dtype or (layer.major == 9 and not layer.sinks)
-    return None if served else "does not read an fp8 cache here"
+    return None if served else "fails on an fp8 cache for this model"
 
 
 def flash_family(flash: Backend) -> tuple[Backend, ...]:
     """FlashAttention, and the backends that are made of it."""
-    unequal = flash._replace(name="flash_attn_diffkv", limits=[_unequal_fp8])
+    unequal = flash._replace(name="flash_attn_diffkv", limits=[], faults=[_unequal_fp8])
     return flash, unequal, composite("triton_flash_attn", 9, flash)
 
 

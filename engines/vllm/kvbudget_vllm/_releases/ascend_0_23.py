@@ -1,7 +1,5 @@
 """vllm-ascend 0.23, the stable release. It runs vLLM 0.23's older model runner."""
 
-import attrs
-
 from kvbudget import Budget
 from kvbudget.planning.toolkit import Usage
 from kvbudget_vllm import _ascend, _rules
@@ -30,9 +28,8 @@ def _graphs_can_be_captured(features: Features, settings: Settings) -> str | Non
 
 def _on_310p(usage: Usage) -> Budget:
     """This worker also charges what was in use before its baseline."""
-    budget = _rules.additive(usage)
-    costs = {**budget.costs, "context": usage.context_bytes}
-    return _ascend.halved(attrs.evolve(budget, costs=costs))
+    costs = {**_rules.additive(usage).costs, "context": usage.context_bytes}
+    return _ascend.halved(usage.budget("additive_with_context", costs))
 
 
 RELEASE = _ascend.plugged_into(

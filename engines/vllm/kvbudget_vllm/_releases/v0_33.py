@@ -10,7 +10,8 @@ from kvbudget_vllm._batch import overlapped_batches
 from kvbudget_vllm._hardware import assumed_capability
 from kvbudget_vllm._quantization import METHODS, on_rocm
 from kvbudget_vllm._releases import base_0_23
-from kvbudget_vllm._tensors import flashinfer_sampler, widening_sampler
+from kvbudget_vllm._tensors import Sampler, flashinfer_sampler, widening_sampler
+from kvbudget_vllm._variables import Variables
 
 _FLAGS = base_0_23.RELEASE.flags.revised(
     harmless="""anthropic-disabled-thinking-effort cohere-format cohere-is-reasoning-model/0
@@ -105,6 +106,11 @@ _VARIABLES = base_0_23.RELEASE.variables.revised(
 )
 
 
+def _card_sampler(card: Card, variables: Variables) -> Sampler | None:
+    served = card.platform == "cuda" and assumed_capability(card) >= (8, 0)
+    return flashinfer_sampler if served and variables.vllm_use_flashinfer_sampler else None
+
+
 def _has_flashinfer_prefill(card: Card, part: GatedDeltaNet) -> bool:
     served = part.key_dim == part.value_dim == 128
     return served and card.platform == "cuda" and assumed_capability(card)[0] in (9, 10, 12)
@@ -122,15 +128,15 @@ RELEASE = attrs.evolve(
         _refusals.cache_has_models_dtype,
         _refusals.recurrent_caching_is_chunked,
         _refusals.stages_agree_on_layout,
-        _refusals.experts_take_the_dtype,
     ),
+    faults=[_refusals.experts_take_the_dtype],
     implementations=base_0_23.RELEASE.implementations.revised(
-        generic="glm gpt_neox olmo olmo2 olmo3 phi seed_oss starcoder2"
+        generic="glm gpt_neox olmo olmo2 olmo3 phi seed_oss starcoder2", spare_towers=False
     ),
     yarn_extends_context=False,
     batches_in_flight=overlapped_batches,
     sampler=widening_sampler,
-    flashinfer_sampler=flashinfer_sampler,
+    card_sampler=_card_sampler,
     charges_token_counts=True,
     rule=_rules.after_profile,
     counts_null_block=True,

@@ -38,7 +38,9 @@ RELEASE = attrs.evolve(
     flags=_FLAGS,
     variables=_VARIABLES,
     refusals=v0_33.RELEASE.refusals_but(_refusals.stages_agree_on_layout),
-    implementations=v0_33.RELEASE.implementations.revised(generic="gemma olmoe"),
+    implementations=v0_33.RELEASE.implementations.revised(
+        generic="gemma olmoe", drops_windows=True
+    ),
     quantizations=METHODS | {"w4afp8": Method(["w4afp8"], (9, 0))},
     extensible=True,
     block_size=64,

@@ -59,6 +59,7 @@ RELEASE = attrs.evolve(
         generic="llama phi3 qwen2 qwen2_moe",
         lean="""gemma3_text gpt_oss granitemoehybrid nemotron_h qwen3_5_moe_text qwen3_5_text
             qwen3_moe qwen3_next""",
+        any_name=True,
     ),
     backends=_BACKENDS,
     backends_share_a_preference=True,

@@ -3,7 +3,11 @@
 import attrs
 
 from kvbudget import GiB
+from kvbudget.cards import Card
+from kvbudget_vllm._hardware import cuda_major
 from kvbudget_vllm._releases import v0_35
+from kvbudget_vllm._tensors import Sampler, sorting_sampler
+from kvbudget_vllm._variables import Variables
 
 _FLAGS = v0_35.RELEASE.flags.revised(
     harmless="""enable-prompt-token-ids/0 endpoint-plugin-stop-timeout
@@ -25,11 +29,19 @@ _VARIABLES = v0_35.RELEASE.variables.revised(
     drops="VLLM_LOOPBACK_IP",
 )
 
+
+def _card_sampler(card: Card, variables: Variables) -> Sampler | None:
+    """Its Triton kernel for top-k and top-p no longer serves Turing or Radeon cards."""
+    sorts = cuda_major(card) == 7 or (card.architecture or "").startswith(("gfx11", "gfx120"))
+    return sorting_sampler if sorts else v0_35.RELEASE.card_sampler(card, variables)
+
+
 RELEASE = attrs.evolve(
     v0_35.RELEASE,
     name="vllm-0.36",
     flags=_FLAGS,
     variables=_VARIABLES,
     image_prefix_by_layer=True,
+    card_sampler=_card_sampler,
     charges_compile_peak=False,
 ).vary("rocm", margin_floor_bytes=2 * GiB)
