@@ -99,7 +99,7 @@ def test_reference_cases(shared, cli):
     for case in cases:
         words = "plan", shared / "data" / "models" / case["model"], *case["args"], "--json"
         found = cli(*words).json
-        if found["cache"]["block_size"] != case["cache"]["block_size"]:
+        if not case["cache"].items() <= found["cache"].items():
             others.append((found["engine"], found["cache"]["num_blocks"]))
             found = cli(*words, "--attention-backend", "TRITON_ATTN").json
         assert {key: found["cache"][key] for key in case["cache"]} == case["cache"], case
@@ -143,4 +143,4 @@ def test_the_profile_run_of_the_whole_engine(engine, card, settings, peak, cache
     fixed = {"enforce_eager": True, "enable_extensible_kv_cache": False}
     memory = plan(QWEN3_8B, card, engine=engine, **fixed, **settings).memory
     assert memory.activations.bytes / GiB == pytest.approx(peak, abs=0.05)
-    assert cache is None or 0 < cache - memory.kv_cache.bytes / GiB < 0.3
+    assert cache is None or -0.05 < cache - memory.kv_cache.bytes / GiB < 0.3

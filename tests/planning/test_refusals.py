@@ -101,7 +101,7 @@ def test_a_refusal_names_its_remedy(model, name, card, quantization, settings, c
 def test_what_fails_only_as_the_whole_engine_starts(model, name, card, settings, starts):
     """Each is as vLLM 0.36 ran on a fake card."""
     found = plan(model(name), card, max_model_len=2000, **settings)
-    assert found.fits if starts else "; pass --" in found.problem and not found.advice
+    assert found.fits if starts else "does not start" in found.problem and not found.advice
 
 
 def test_a_largest_graph_must_be_the_largest_listed(model):

@@ -1,14 +1,19 @@
 """The estimates against public start-up logs. Run with -rP to see the figures that the docs give.
 
-The logs' figures are model-transcribed. Those from before vLLM 0.34 are planned as 0.33, and
-those of vllm-ascend, which are from before 0.35, as 0.23. An unknown compile cache counts as cold.
+The logs' figures are model-transcribed. Those of vLLM 0.27 to 0.32 are planned as 0.33 with their
+own sampler, which made no copy of the logits, and those of vllm-ascend as 0.23. An unknown compile
+cache counts as cold.
 """
 
 import statistics
 
+import attrs
 import pytest
 
 from kvbudget import GiB
+from kvbudget_vllm import engines
+from kvbudget_vllm._releases import v0_33
+from kvbudget_vllm._tensors import plain_sampler
 from tests.planning.models import HERE, QWEN3_8B, json_lines
 
 LOGS = json_lines(HERE / "startup-logs.jsonl")
@@ -19,9 +24,11 @@ LOGS = json_lines(HERE / "startup-logs.jsonl")
 def errors(cli, model, monkeypatch):
     """How far the estimate, and the two ends of its range, lie above what was logged."""
 
+    [engine] = (each for each in engines if each.name == "vllm-0.33")
+    older = attrs.evolve(v0_33.RELEASE, sampler=plain_sampler, card_sampler=lambda *_: None)
+    monkeypatch.setattr(engine, "_release", older)
+
     def planned(log):
-        # Before 0.33, the profile run did not reach FlashInfer's sampler.
-        monkeypatch.setenv("VLLM_USE_FLASHINFER_SAMPLER", str(int(log["version"] == "0.34.0")))
         result = cli("plan", model(log["config"]), *log["args"].split(), "--json")
         cache = result.json["memory"]["kv_cache"]
         return [cache[key] / GiB - log["kv_gib"] for key in ("bytes", "low", "high")]
