@@ -3,8 +3,11 @@
 from pathlib import Path
 
 from kvbudget.torch_backend import TorchBackend
-from kvbudget_cuda._device import CudaDevice
 
 __all__ = ["backend"]
 
-backend = TorchBackend(CudaDevice, aliases=["rocm"], cards=Path(__file__).with_name("cards.toml"))
+backend = TorchBackend(
+    "kvbudget_cuda._device:CudaDevice",
+    aliases=["rocm"],
+    cards=Path(__file__).with_name("cards.toml"),
+)
