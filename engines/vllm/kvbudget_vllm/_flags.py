@@ -1,5 +1,10 @@
 """The command line of `vllm serve`, from a release's table of flags."""
 
+import functools
+from collections import UserDict
+from collections.abc import Callable
+from typing import TypeVar
+
 import attrs
 
 from kvbudget import InputError
@@ -7,6 +12,7 @@ from kvbudget.planning.toolkit import Flags, Harmless, flag, opposite_flags
 from kvbudget_vllm._options import Options
 from kvbudget_vllm._settings import Settings
 
+_Value = TypeVar("_Value")
 _SPELLINGS = {
     "-O": "--optimization-level",
     "-ac": "--attention-config",
@@ -42,30 +48,50 @@ MODELLED = frozenset(
 _OUR_OWN = {"kv_tokens"}
 
 
+class _Deferred(UserDict[str, _Value]):
+    """Every release's flags are made as the engine loads, but only one release's are read."""
+
+    def __init__(self, make: Callable[[], dict[str, _Value]]) -> None:
+        self._make = make
+
+    @functools.cached_property
+    def data(self) -> dict[str, _Value]:  # type: ignore[override]
+        return self._make()
+
+
 def command_line(table: Options, release_name: str) -> Flags:
-    """A harmless flag that the release has dropped is still ignored."""
-    harmless = {}
-    reasons = {
-        "--config ": "--config files are not read; pass their settings as flags",
-        "--rope-": "vLLM no longer has {}; pass its value in --hf-overrides",
-    }
-    for name, (nargs, feature, neutral, _) in table.unmodelled(MODELLED).items():
-        forms = [f"--{name}", *(opposite_flags(f"--{name}") if nargs == 0 else ())]
-        if feature:
-            reason = f"{{}} is for {feature}, whose memory is not modelled; leave it out"
-            reasons.setdefault(f"{forms[0]} ", reason)
-        if feature and not neutral:
-            del forms[0]
-        harmless.update(dict.fromkeys(forms, Harmless(nargs, neutral)))
     return Flags(
         settings=Settings,
         launchers=("vllm serve", "-m vllm.entrypoints.openai.api_server"),
         spellings=_SPELLINGS,
         lists=("--cudagraph-capture-sizes",),
-        harmless=harmless,
-        reasons=reasons,
+        harmless=_Deferred(lambda: _harmless(table)),
+        reasons=_Deferred(lambda: _reasons(table)),
         unknown=f"{release_name} has no flag {{}}",
     )
+
+
+def _harmless(table: Options) -> dict[str, Harmless]:
+    """A harmless flag that the release has dropped is still ignored."""
+    harmless = {}
+    for name, (nargs, feature, neutral, _) in table.unmodelled(MODELLED).items():
+        forms = opposite_flags(f"--{name}") if nargs == 0 else []
+        if neutral or not feature:
+            forms.append(f"--{name}")
+        harmless.update(dict.fromkeys(forms, Harmless(nargs, neutral)))
+    return harmless
+
+
+def _reasons(table: Options) -> dict[str, str]:
+    reasons = {
+        f"--{name} ": f"{{}} is for {option.feature}, whose memory is not modelled; leave it out"
+        for name, option in table.unmodelled(MODELLED).items()
+        if option.feature
+    }
+    return reasons | {
+        "--config ": "--config files are not read; pass their settings as flags",
+        "--rope-": "vLLM no longer has {}; pass its value in --hf-overrides",
+    }
 
 
 def check_flags_exist(settings: Settings, table: Options, release_name: str) -> None:
