@@ -14,5 +14,5 @@ def cuda_major(card: Card) -> int | None:
 
 
 def assumed_capability(card: Card) -> tuple[int, int]:
-    """A bare size is planned with Hopper's kernels, or those of its platform's like card."""
+    """A bare size is planned with Hopper's kernels."""
     return card.compute_capability or (9, 0)
