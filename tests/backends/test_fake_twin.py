@@ -12,6 +12,7 @@ pytestmark = run_on(ON_ASCEND_STANDIN, ON_CUDA_STANDIN)
 TIGHT = "default-tight", "expandable-tight", "max-split-tight"
 
 
+@pytest.mark.timeout(900)  # Each text of settings needs a process, which imports torch.
 def test_counters_agree_after_every_random_operation(vendor):
     runs = record(vendor.backend, seeds=[1, 2], steps=2000)
     assert [found for run in runs if (found := first_difference(run, fake_for(run)))] == []
