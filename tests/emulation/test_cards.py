@@ -162,3 +162,11 @@ def test_a_profile_runs_on_the_card_that_it_was_given():
 def test_a_count_out_of_range_is_refused(count):
     with pytest.raises(InputError, match="from 1 to 128"):
         open_device(f"fake:l4,count={count}")
+
+
+def test_a_parameter_takes_data_made_in_inference_mode(cards):
+    """FSDP does this when a model that was trained is then tested."""
+    parameter = torch.nn.Parameter(torch.ones(4, device="cuda"))
+    with torch.inference_mode():
+        parameter.data = values = torch.arange(3.0, device="cuda")[1:]
+    assert (parameter.tolist(), parameter.data_ptr()) == ([1, 2], values.data_ptr())

@@ -174,3 +174,12 @@ def test_torch_npu_is_a_package_whose_operators_take_rules(ascend):
         torch_npu.npu_made_up(weight)
     register_rule("npu::npu_made_up")(lambda x: x.new_empty(3))
     assert torch_npu.npu_made_up(weight).shape == (3,)
+
+
+def test_several_results_in_one_list_of_outs_are_returned(fake, library):
+    library.define("attend(Tensor x, *, Tensor(a!)[] out) -> (Tensor(a!), Tensor(a!))")
+    outs = [torch.zeros(size, dtype=torch.int64, device="cuda") for size in (2, 3)]
+    results = library.ops.attend(torch.ones(1, device="cuda"), out=outs)
+    assert [each.data_ptr() for each in results] == [each.data_ptr() for each in outs]
+    with pytest.raises(UnsupportedError, match="unknown"):
+        outs[1].tolist()

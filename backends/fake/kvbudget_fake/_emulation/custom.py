@@ -140,6 +140,11 @@ def launch(overload: Any, /, *args: Any, **kwargs: Any) -> Any:
         operator = attrs.evolve(operator, computable=False)
     if _has(overload, "Meta") or (operator.computable and operator.returned):
         return launching.launch(operator, arguments)
+    # torch_npu takes several results in one list.
+    outs = arguments.get("out") if "out" in operator.written else None
+    if type(outs) is list and len(outs) == len(operator.returned) > 1:
+        _forget_written(operator, arguments)
+        return tuple(outs)
     if not all(operator.returned):
         raise launching.cannot_run(operator.name)
     launching.common_session(operator, arguments)

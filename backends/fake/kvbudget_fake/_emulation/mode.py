@@ -91,10 +91,19 @@ def _type(function: Handler, tensor: Tensor, dtype: Any = None, *args: Any, **kw
     return function(tensor, dtype, *args, **kwargs)
 
 
+def _with_same_keys(value: Any, like: Tensor) -> Any:
+    """Only on torch's listed devices may one tensor be from inference mode and the other not."""
+    if not (isinstance(value, Tensor) and is_plain(value) and is_plain(like)):
+        return value
+    with torch._C.DisableTorchFunction(), torch.inference_mode(like.is_inference()):
+        same = value.is_inference() == like.is_inference()
+        return value if same else value.new_empty(0).set_(value)
+
+
 def _set_data(function: Handler, tensor: Tensor, value: Tensor) -> None:
     """torch moves a parameter in place only between devices on its list, so swap its insides."""
     if not isinstance(value, Tensor) or is_emulated(tensor) == is_emulated(value):
-        function(tensor, value)
+        function(tensor, _with_same_keys(value, tensor))
         return
     with torch._C.DisableTorchFunctionSubclass():  # A lazy module's parameters refuse all this.
         gradient = tensor.grad if tensor.is_leaf else None

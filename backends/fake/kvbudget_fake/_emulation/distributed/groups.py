@@ -33,7 +33,6 @@ class _Options(ProcessGroupGloo._Options):  # type: ignore[misc]
         self.config = SimpleNamespace()
         self.hccl_config: dict[str, Any] = {}
         self._threads = 1
-        self._devices = [ProcessGroupGloo.create_device(hostname="127.0.0.1")]
 
     def __deepcopy__(self, _memo: object) -> "_Options":
         twin = _Options(self.is_high_priority_stream)
@@ -48,6 +47,7 @@ class VendorBackend(ProcessGroupGloo):  # type: ignore[misc]
 
     def __init__(self, store: Any, rank: int, size: int, options: Any = None) -> None:
         self._options = options if isinstance(options, _Options) else _Options()
+        self._options._devices = [ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         super().__init__(store, rank, size, self._options)
 
     @property

@@ -46,6 +46,7 @@ def _absent(module: str) -> Callable[[str], Any]:
         def refuse(*_: object, **__: object) -> None:
             raise unsupported(f"{module}.{name} is not emulated")
 
+        refuse.__module__ = module  # Triton lets a kernel refer only to its own functions.
         return refuse
 
     return find
