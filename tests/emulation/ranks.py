@@ -69,6 +69,13 @@ def check_values_against_gloo():
     assert ours == [each.tolist() for each in collectives("cpu", dist.new_group(backend="gloo"))]
 
 
+def check_split_groups():
+    mesh = init_device_mesh(KIND, (1, COUNT), mesh_dim_names=("alone", "together"))
+    for name, size in ("alone", 1), ("together", COUNT):
+        dist.all_reduce(ones := torch.ones(1, device=KIND), group=mesh.get_group(name))
+        assert ones.item() == size
+
+
 def check_large_tensors():
     dist.all_reduce(ones := torch.ones(256 * MiB, device=KIND), Op.AVG)
     assert ones.max().item() == 1

@@ -1,5 +1,6 @@
 """A card's tensors that go through torch.multiprocessing are lent, not copied."""
 
+import pickle
 import sys
 
 import pytest
@@ -73,3 +74,8 @@ def test_a_storage_can_be_made_on_a_card():
         assert (str(storage.device), fake.allocated()) == ("cuda:0", GiB)
         assert torch.UntypedStorage([1, 2], device="cuda").cpu().tolist() == [1, 2]
     assert torch.UntypedStorage([3]).tolist() == [3]
+
+
+def test_torchs_functions_can_be_sent_to_a_pool(fake):
+    for function in torch.cuda._is_in_bad_fork, torch.cuda.device_memory_used:
+        assert pickle.loads(pickle.dumps(function)) is function

@@ -29,7 +29,7 @@ def test_ranks_under_torchrun_get_the_hosts_values(capfd, card, count, words):
     command = [sys.executable, *launcher, *rendezvous, Path(__file__).with_name("ranks.py"), *words]
     result = run(command, f"fake:{card},count={count + 1}")
     out, err = capfd.readouterr()
-    assert (result.exit_status, out.count("check_")) == (0, 6 * count), err[-6000:]
+    assert (result.exit_status, out.count("check_")) == (0, 7 * count), err[-6000:]
     assert [peak > GiB for peak in result.card_peak_bytes] == [True] * count + [False]
 
 

@@ -41,8 +41,14 @@ def _succeed(*_: object) -> int:
     return 0
 
 
-def _own_copy(function: Any) -> Callable[..., Any]:
-    return lambda *args, **kwargs: function(*args, **kwargs)
+def _own_copy(function: Any, path: str) -> Callable[..., Any]:
+    """Dynamo knows a function by its identity, and pickle by its name."""
+
+    def copy(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    copy.__module__, _, copy.__qualname__ = path.rpartition(".")
+    return copy
 
 
 def _refusal(subject: str) -> Callable[..., NoReturn]:
@@ -198,19 +204,13 @@ def patches(emulation: Emulation) -> dict[str, object]:
         "_initialized": emulation.is_initialized or emulation.runtime.process.has_context,
         "_queued_calls": [],
         "_lazy_seed_tracker": type(torch.cuda._lazy_seed_tracker)(),
-        "_is_in_bad_fork": lambda: emulation.runtime.was_forked,
         "_cached_device_count": None,
-        "_device_count_nvml": lambda: calls.count(starting=False),
         "_cudart": SimpleNamespace(
             cudaMemGetInfo=calls.memory_info,
             cudaError=SimpleNamespace(success=0),
             **dict.fromkeys(["cudaProfilerStart", "cudaProfilerStop"], _succeed),
             **dict.fromkeys(["cudaHostRegister", "cudaHostUnregister"], _succeed),
         ),
-        "_exchange_device": _own_copy(calls.select),
-        "_maybe_exchange_device": _own_copy(calls.select),
-        "_get_device_properties": lambda ordinal: emulation.session(ordinal).card,
-        "device_memory_used": calls.used_bytes,
         "default_generators": generators,
         "nvtx._nvtx": SimpleNamespace(**dict.fromkeys(_RANGE_MARKERS, _nothing)),
         "graphs._cuda_isCurrentStreamCapturing": lambda: emulation.thread.capture is not None,
@@ -226,12 +226,20 @@ def patches(emulation: Emulation) -> dict[str, object]:
         **dict.fromkeys(["CUDAGraph", "graphs.CUDAGraph"], graphs.Graph),
         **dict.fromkeys(["MemPool", "memory.MemPool"], graphs.MemPool),
         **dict.fromkeys(["use_mem_pool", "memory.use_mem_pool"], graphs.use_mem_pool),
-        **dict.fromkeys(["list_gpu_processes", "memory.list_gpu_processes"], calls.processes),
         **legacy_types.TYPES,
     }
+    functions = {f"torch._C.{name}": value for name, value in native.items()} | {
+        "torch.cuda._is_in_bad_fork": lambda: emulation.runtime.was_forked,
+        "torch.cuda._device_count_nvml": lambda: calls.count(starting=False),
+        "torch.cuda._exchange_device": calls.select,
+        "torch.cuda._maybe_exchange_device": calls.select,
+        "torch.cuda._get_device_properties": lambda ordinal: emulation.session(ordinal).card,
+        "torch.cuda.device_memory_used": calls.used_bytes,
+        "torch.cuda.list_gpu_processes": calls.processes,
+        "torch.cuda.memory.list_gpu_processes": calls.processes,
+    }
     return {
-        # Dynamo knows functions by their identity, so no two names may share one.
-        **{f"torch._C.{name}": _own_copy(value) for name, value in native.items()},
+        **{path: _own_copy(function, path) for path, function in functions.items()},
         **{f"torch.cuda.{name}": value for name, value in cuda.items()},
         **{f"torch.{n}": _refusal(what) for what, names in _NOT_EMULATED.items() for n in names},
         "torch.accelerator.Graph": graphs.AcceleratorGraph,

@@ -123,6 +123,13 @@ def _barrier(group: Any, opts: Any = None, **_: object) -> Any:
         return collectives.finished_work()
 
 
+def _split_group(group: Any, *args: Any, **kwargs: Any) -> Any:
+    """C++ makes the new backend, from the options alone."""
+    if isinstance(options := kwargs.get("opts"), _Options):
+        options._devices = [ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    return _members["split_group"](group, *args, **kwargs)
+
+
 def _end_coalescing(group: Any, device: Any) -> Any:
     begun = list(point_to_point.unfinished)
     return point_to_point.Transfer(lambda: all(each.wait() for each in begun) and None)
@@ -150,6 +157,7 @@ def _patches() -> dict[str, object]:
         "_register_backend": _register_backend,
         "_get_backend": _get_backend,
         "barrier": _barrier,
+        "split_group": _split_group,
         "_start_coalescing": lambda group, device: None,
         "_end_coalescing": _end_coalescing,
         "bound_device_id": property(

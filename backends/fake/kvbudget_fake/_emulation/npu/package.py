@@ -46,7 +46,7 @@ def _absent(module: str) -> Callable[[str], Any]:
         def refuse(*_: object, **__: object) -> None:
             raise unsupported(f"{module}.{name} is not emulated")
 
-        refuse.__module__ = module  # Triton lets a kernel refer only to its own functions.
+        vars(refuse)["__triton_builtin__"] = True  # Or no Triton kernel may refer to it.
         return refuse
 
     return find
