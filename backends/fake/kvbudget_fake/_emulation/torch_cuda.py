@@ -11,7 +11,7 @@ import torch
 
 from kvbudget import MiB, UnsupportedError
 from kvbudget_fake._device.notices import warn
-from kvbudget_fake._emulation import blas, graphs, legacy_types
+from kvbudget_fake._emulation import blas, graphs, ipc, legacy_types
 from kvbudget_fake._emulation.allocator import Allocator
 from kvbudget_fake._emulation.naming import device_named
 from kvbudget_fake._emulation.session import Emulation, Session
@@ -41,8 +41,14 @@ def _succeed(*_: object) -> int:
     return 0
 
 
-def _own_copy(function: Any) -> Callable[..., Any]:
-    return lambda *args, **kwargs: function(*args, **kwargs)
+def _own_copy(function: Any, path: str) -> Callable[..., Any]:
+    """Dynamo knows a function by its identity, and pickle by its name."""
+
+    def copy(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    copy.__module__, _, copy.__qualname__ = path.rpartition(".")
+    return copy
 
 
 def _refusal(subject: str) -> Callable[..., NoReturn]:
@@ -145,7 +151,7 @@ def patches(emulation: Emulation) -> dict[str, object]:
         "_cuda_hasPrimaryContext": lambda at: emulation.session(at).device.context.is_open,
         "_cuda_canDeviceAccessPeer": lambda ordinal, peer: ordinal != peer,
         "_cuda_synchronize": calls.synchronize,
-        "_cuda_ipc_collect": _nothing,
+        "_cuda_ipc_collect": ipc.collect,
         "_cuda_sleep": _nothing,
         "_cuda_getCurrentStream": lambda at: calls.packed(calls.stream_id(at), at),
         "_cuda_getCurrentRawStream": calls.stream_id,
@@ -171,6 +177,7 @@ def patches(emulation: Emulation) -> dict[str, object]:
         "_cuda_getCurrentBlasHandle": calls.blas_handle,
         "_cuda_clearCublasWorkspaces": calls.release_workspaces,
         "_cuda_getCublasWorkspaceSize": lambda: blas.workspace_bytes(emulation.session()),
+        "_cuda_cudaCachingAllocator_is_enabled": lambda: process.config.caches,
         "_cuda_cudaCachingAllocator_raw_alloc": allocator.raw_allocate,
         "_cuda_cudaCachingAllocator_raw_delete": allocator.raw_release,
         "_cuda_cudaCachingAllocator_set_allocator_settings": process.change_settings,
@@ -197,19 +204,13 @@ def patches(emulation: Emulation) -> dict[str, object]:
         "_initialized": emulation.is_initialized or emulation.runtime.process.has_context,
         "_queued_calls": [],
         "_lazy_seed_tracker": type(torch.cuda._lazy_seed_tracker)(),
-        "_is_in_bad_fork": lambda: emulation.runtime.was_forked,
         "_cached_device_count": None,
-        "_device_count_nvml": lambda: calls.count(starting=False),
         "_cudart": SimpleNamespace(
             cudaMemGetInfo=calls.memory_info,
             cudaError=SimpleNamespace(success=0),
             **dict.fromkeys(["cudaProfilerStart", "cudaProfilerStop"], _succeed),
             **dict.fromkeys(["cudaHostRegister", "cudaHostUnregister"], _succeed),
         ),
-        "_exchange_device": _own_copy(calls.select),
-        "_maybe_exchange_device": _own_copy(calls.select),
-        "_get_device_properties": lambda ordinal: emulation.session(ordinal).card,
-        "device_memory_used": calls.used_bytes,
         "default_generators": generators,
         "nvtx._nvtx": SimpleNamespace(**dict.fromkeys(_RANGE_MARKERS, _nothing)),
         "graphs._cuda_isCurrentStreamCapturing": lambda: emulation.thread.capture is not None,
@@ -225,12 +226,20 @@ def patches(emulation: Emulation) -> dict[str, object]:
         **dict.fromkeys(["CUDAGraph", "graphs.CUDAGraph"], graphs.Graph),
         **dict.fromkeys(["MemPool", "memory.MemPool"], graphs.MemPool),
         **dict.fromkeys(["use_mem_pool", "memory.use_mem_pool"], graphs.use_mem_pool),
-        **dict.fromkeys(["list_gpu_processes", "memory.list_gpu_processes"], calls.processes),
         **legacy_types.TYPES,
     }
+    functions = {f"torch._C.{name}": value for name, value in native.items()} | {
+        "torch.cuda._is_in_bad_fork": lambda: emulation.runtime.was_forked,
+        "torch.cuda._device_count_nvml": lambda: calls.count(starting=False),
+        "torch.cuda._exchange_device": calls.select,
+        "torch.cuda._maybe_exchange_device": calls.select,
+        "torch.cuda._get_device_properties": lambda ordinal: emulation.session(ordinal).card,
+        "torch.cuda.device_memory_used": calls.used_bytes,
+        "torch.cuda.list_gpu_processes": calls.processes,
+        "torch.cuda.memory.list_gpu_processes": calls.processes,
+    }
     return {
-        # Dynamo knows functions by their identity, so no two names may share one.
-        **{f"torch._C.{name}": _own_copy(value) for name, value in native.items()},
+        **{path: _own_copy(function, path) for path, function in functions.items()},
         **{f"torch.cuda.{name}": value for name, value in cuda.items()},
         **{f"torch.{n}": _refusal(what) for what, names in _NOT_EMULATED.items() for n in names},
         "torch.accelerator.Graph": graphs.AcceleratorGraph,

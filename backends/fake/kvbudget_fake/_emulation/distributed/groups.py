@@ -33,7 +33,6 @@ class _Options(ProcessGroupGloo._Options):  # type: ignore[misc]
         self.config = SimpleNamespace()
         self.hccl_config: dict[str, Any] = {}
         self._threads = 1
-        self._devices = [ProcessGroupGloo.create_device(hostname="127.0.0.1")]
 
     def __deepcopy__(self, _memo: object) -> "_Options":
         twin = _Options(self.is_high_priority_stream)
@@ -48,6 +47,7 @@ class VendorBackend(ProcessGroupGloo):  # type: ignore[misc]
 
     def __init__(self, store: Any, rank: int, size: int, options: Any = None) -> None:
         self._options = options if isinstance(options, _Options) else _Options()
+        self._options._devices = [ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         super().__init__(store, rank, size, self._options)
 
     @property
@@ -123,6 +123,13 @@ def _barrier(group: Any, opts: Any = None, **_: object) -> Any:
         return collectives.finished_work()
 
 
+def _split_group(group: Any, *args: Any, **kwargs: Any) -> Any:
+    """C++ makes the new backend, from the options alone."""
+    if isinstance(options := kwargs.get("opts"), _Options):
+        options._devices = [ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    return _members["split_group"](group, *args, **kwargs)
+
+
 def _end_coalescing(group: Any, device: Any) -> Any:
     begun = list(point_to_point.unfinished)
     return point_to_point.Transfer(lambda: all(each.wait() for each in begun) and None)
@@ -150,6 +157,7 @@ def _patches() -> dict[str, object]:
         "_register_backend": _register_backend,
         "_get_backend": _get_backend,
         "barrier": _barrier,
+        "split_group": _split_group,
         "_start_coalescing": lambda group, device: None,
         "_end_coalescing": _end_coalescing,
         "bound_device_id": property(
