@@ -41,8 +41,7 @@ def test_graphs_and_the_sampler_are_budgeted_together():
     assert memory.graphs.bytes > GiB / 2
     assert memory.activations.bytes > 1024 * 151936 * 6
     parts = (memory.weights, memory.activations, memory.non_torch, memory.graphs, memory.kv_cache)
-    # Its rule misses what the allocator holds unused.
-    assert 0 < sum(part.bytes for part in parts) - memory.requested.bytes < GiB / 4
+    assert sum(part.bytes for part in parts) == memory.requested.bytes
     fewer = plan(QWEN3_32B, "h100-80gb", max_num_seqs=128, **flags).memory
     assert fewer.kv_cache.bytes > memory.kv_cache.bytes + GiB / 2
 
@@ -56,13 +55,20 @@ def test_the_sequence_limit_is_named_when_the_sampler_is_too_large(model):
 
 def test_ascend_has_a_graph_line_although_its_engine_reserves_none(model):
     """vllm-ascend#8289: 1.14 GiB of weights and 0.22 of activations; graphs were not planned."""
-    found = plan(model(QWEN3_SMALL), "ascend-910b-64gb", offline=True, block_size=16)
+    found = plan(
+        model(QWEN3_SMALL),
+        "ascend-910b-64gb",
+        engine="vllm-ascend-0.23",
+        offline=True,
+        block_size=16,
+    )
     memory = found.memory
     assert (found.engine, found.cache.block_size) == ("vllm-ascend-0.23", 128)
     assert memory.activations.bytes / GiB == pytest.approx(0.22, abs=0.03)
     assert memory.graphs.bytes > 0
     parts = (memory.weights, memory.activations, memory.non_torch, memory.kv_cache)
-    assert sum(part.bytes for part in parts) == memory.requested.bytes
+    # Its rule misses what the allocator holds unused.
+    assert 0 < sum(part.bytes for part in parts) - memory.requested.bytes < GiB / 4
 
 
 def test_without_chunked_prefill_a_longer_context_has_less_cache(model):
@@ -146,6 +152,7 @@ def test_the_assumed_batch_defaults_are_stated():
 def test_a_cold_start_fails_where_a_warm_one_succeeds():
     """vllm#54383: an RTX 4090 had 4.01 GiB of cache cold, and 5.01 warm."""
     flags = {"gpu_memory_utilization": 0.9, "max_model_len": 32768, **OLD}
+    flags["environment"] = {"VLLM_USE_FLASHINFER_SAMPLER": "0"}  # vLLM 0.32 did not profile it.
     cold, warm = (plan(QWEN3_8B, "rtx-4090", compile_cache=c, **flags) for c in ("cold", "warm"))
     assert (cold.fits, warm.fits) == (False, True)
     assert cold.memory.kv_cache.bytes / GiB == pytest.approx(4.01, abs=0.15)

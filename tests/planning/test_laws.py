@@ -20,7 +20,7 @@ NAMES = [
     "mistral",
 ]
 FLAGS = st.fixed_dictionaries(
-    {"engine": st.sampled_from(["vllm-0.33", "vllm-0.35"])},
+    {"engine": st.sampled_from(["vllm-0.33", "vllm-0.35", "vllm-0.36"])},
     optional={
         "tensor_parallel_size": st.sampled_from([2, 4]),
         "pipeline_parallel_size": st.sampled_from([2, 3]),
@@ -58,7 +58,7 @@ def test_every_advised_change_fits_and_a_pin_keeps_the_blocks(
     if cache:
         flags |= {"kv_cache_memory_bytes": cache}
     if not chunked and "max_num_batched_tokens" not in flags:
-        flags |= {"enable_chunked_prefill": False}
+        flags |= {"enable_chunked_prefill": False, "enable_prefix_caching": False}
     command = ["plan", folders[name], "--device", card, "--json", *as_flags(flags)]
     first = cli(*command)
     assert first.code == (0 if first.json["fits"] else 1)
@@ -76,7 +76,7 @@ def test_every_advised_change_fits_and_a_pin_keeps_the_blocks(
 @given(st.sampled_from(NAMES), FLAGS, st.integers(MiB, 1024 * MiB))
 def test_the_largest_model_len_fits_and_one_token_more_does_not(folders, name, flags, cache):
     def planned(**changes):
-        fixed = {"kv_cache_memory_bytes": cache, "gpu_memory_utilization": 0.9}
+        fixed = {"kv_cache_memory_bytes": cache, "gpu_memory_utilization": 0.9, "max_num_seqs": 1}
         return plan(folders[name], "h200", advice=False, **flags | fixed | changes)
 
     longest = planned().cache.largest_model_len
@@ -96,6 +96,7 @@ def test_the_same_holds_where_the_context_changes_the_profile_run(
     folders, name, flags, spare, chunked
 ):
     flags = flags | {"gpu_memory_utilization": 0.9, "enable_chunked_prefill": chunked}
+    flags |= {"max_num_seqs": 1, "enable_prefix_caching": False}
     flags.pop("max_num_batched_tokens", None)
     roomy = plan(folders[name], "64GiB", advice=False, **flags).memory
     card = str(int((roomy.requested.bytes - roomy.kv_cache.bytes + spare * MiB) / 0.9))

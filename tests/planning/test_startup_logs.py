@@ -1,14 +1,19 @@
 """The estimates against public start-up logs. Run with -rP to see the figures that the docs give.
 
-The logs' figures are model-transcribed. Those of vLLM 0.34 are planned as 0.35, which also sizes
-the cache after warm-up, and earlier ones as 0.33. An unknown compile cache counts as cold.
+The logs' figures are model-transcribed. Those of vLLM 0.27 to 0.32 are planned as 0.33 with their
+own sampler, which made no copy of the logits, and those of vllm-ascend as 0.23. An unknown compile
+cache counts as cold.
 """
 
 import statistics
 
+import attrs
 import pytest
 
 from kvbudget import GiB
+from kvbudget_vllm import engines
+from kvbudget_vllm._releases import v0_33
+from kvbudget_vllm._tensors import plain_sampler
 from tests.planning.models import HERE, QWEN3_8B, json_lines
 
 LOGS = json_lines(HERE / "startup-logs.jsonl")
@@ -16,8 +21,12 @@ LOGS = json_lines(HERE / "startup-logs.jsonl")
 
 
 @pytest.fixture
-def errors(cli, model):
+def errors(cli, model, monkeypatch):
     """How far the estimate, and the two ends of its range, lie above what was logged."""
+
+    [engine] = (each for each in engines if each.name == "vllm-0.33")
+    older = attrs.evolve(v0_33.RELEASE, sampler=plain_sampler, card_sampler=lambda *_: None)
+    monkeypatch.setattr(engine, "_release", older)
 
     def planned(log):
         result = cli("plan", model(log["config"]), *log["args"].split(), "--json")

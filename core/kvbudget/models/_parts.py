@@ -44,12 +44,16 @@ class Split(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    """A linear layer's weight, which may be quantized. Fused ones go by one member's name."""
+    """A linear layer's weight, which may be quantized. Fused ones go by one member's name.
+
+    ``piece`` is the outputs of a fused one's narrowest member, if that must fill whole tiles.
+    """
 
     name: str
     outputs: int
     inputs: int
     copies: int = 1
+    piece: int = 0
 
     @property
     def splits_inputs(self) -> bool:
@@ -191,7 +195,7 @@ class Mamba2:
         projected = inner + channels + heads
         return Shard(
             matrices=(
-                Matrix(f"{self.name}.in_proj", projected, hidden),
+                Matrix(f"{self.name}.in_proj", projected, hidden, piece=heads),
                 Matrix(f"{self.name}.out_proj", hidden, inner),
             ),
             plain_elements=channels * (self.kernel + 1) + inner + 4 * heads,

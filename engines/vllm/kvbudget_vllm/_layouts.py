@@ -11,8 +11,8 @@ from kvbudget.models import Experts
 from kvbudget.planning import Plan, Request
 from kvbudget.planning.toolkit import LayoutSpace, Shape
 from kvbudget_vllm._features import read_model_files
+from kvbudget_vllm._implementations import as_configured
 from kvbudget_vllm._planner import solve
-from kvbudget_vllm._quirks import as_configured
 from kvbudget_vllm._release import Release
 from kvbudget_vllm._settings import Settings
 
@@ -27,7 +27,7 @@ def layout_space(request: Request, release: Release, settings: Settings) -> Layo
     if settings.max_model_len == -1:
         raise InputError("--requests needs a length; give --max-model-len a number of tokens")
     files = read_model_files(request, settings)
-    routed = request.reuse(as_configured, files).has(Experts)
+    routed = request.reuse(as_configured, files, release.implementations).model.has(Experts)
 
     def replan(asked: Request, changes: Mapping[str, Any]) -> Plan:
         return solve(asked, release, attrs.evolve(settings, **changes), files).plan
