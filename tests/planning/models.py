@@ -5,6 +5,8 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 CONFIGS = json.loads((HERE / "configs.json").read_text())
+# Families with sparse, compressed or delta attention, which only dry runs can build.
+RECENT_CONFIGS = json.loads((HERE / "recent-configs.json").read_text())
 QWEN3_8B = HERE.parents[1] / "examples" / "models" / "qwen3-8b"
 QWEN3_32B = QWEN3_8B.with_name("qwen3-32b")
 

@@ -1,0 +1,3 @@
+"""Deployments that use vLLM's features."""
+
+FEATURES = []
