@@ -7,6 +7,7 @@ from kvbudget.models._files import Location, ModelFiles, read_files
 from kvbudget.models._model import Model, read_model, text_config
 from kvbudget.models._parts import (
     Attention,
+    DeltaAttention,
     Experts,
     GatedDeltaNet,
     Kind,
@@ -19,15 +20,19 @@ from kvbudget.models._parts import (
     TokenCache,
 )
 from kvbudget.models._quantization import Format, Quantization
+from kvbudget.models._sparse import CompressedAttention, Indexer
 from kvbudget.models._vision import Tower
 from kvbudget.models._weights import Weights, count_weights, shards, vocab_rows
 
 __all__ = [
     "Attention",
+    "CompressedAttention",
     "Config",
+    "DeltaAttention",
     "Experts",
     "Format",
     "GatedDeltaNet",
+    "Indexer",
     "Kind",
     "LatentAttention",
     "Location",

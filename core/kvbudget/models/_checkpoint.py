@@ -10,9 +10,9 @@ Section = int | str
 """A layer's index, or "embedding", "head" or "tower"."""
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
-_TOWER = re.compile(r"visual|vision|audio|multi_modal_projector|mm_projector|patch_merger")
+_TOWER = re.compile(r"visual|vision|audio|multi_modal_projector|mm_projector|patch_merge")
 _LAYER = re.compile(r"(?:^|\.)(?:layers|h)\.(\d+)\.")
-_HEAD = re.compile(r"lm_head|embed_out|output_layer|^output\.")
+_HEAD = re.compile(r"lm_head|embed_out|output_layer|^(output|head)\.")
 # Draft heads are loaded only for speculative decoding; masks and frequencies are recomputed.
 _UNLOADED = re.compile(r"(^|\.)mtp|\.(attn|attention)\.(masked_)?bias$|rotary_emb\.|\.g_idx$")
 _ADAPTER = re.compile(r"^base_model\.|\.lora_")

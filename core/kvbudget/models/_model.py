@@ -15,18 +15,19 @@ from kvbudget.models._vision import WRAPPERS, Tower
 
 # Fields that change the cache or the weights. One that is set, and that the family's reader did
 # not ask for, means that the model is not what its model_type says.
-_FEATURES_OF_NO_FAMILY = {
+_CACHE_FEATURES = {
     "compress_ratios": "a compressed cache",
     "index_topk": "sparse attention with an indexer cache",
     "sparse_attention_config": "sparse attention",
     "block_configs": "a different searched shape for each layer",
     "dual_chunk_attention_config": "dual chunk attention",
     "linear_attn_config": "Kimi delta attention",
+    "dsa_config": "sparse attention with an indexer cache",
     "cross_attention_layers": "cross-attention",
     "add_cross_attention": "cross-attention",
     "is_encoder_decoder": "an encoder and a decoder",
 }
-_FEATURES = _FEATURES_OF_NO_FAMILY | {
+_FEATURES = _CACHE_FEATURES | {
     "per_layer_config": "a different shape for each layer",
     "linear_num_value_heads": "linear attention",
     "hybrid_override_pattern": "Mamba layers",
@@ -41,6 +42,7 @@ _FEATURES = _FEATURES_OF_NO_FAMILY | {
     "n_routed_experts": "a mixture of experts",
     "vision_config": "a vision tower",
     "audio_config": "an audio tower",
+    "vision_n_layers": "a vision tower",
     "vision_lora": "a vision adapter",
 }
 _TIED = "tie_word_embeddings"
@@ -173,7 +175,7 @@ def _text_family(outer: Config) -> tuple[str, Mapping[str, Any]]:
         name, stem = model_type, FAMILIES[model_type].architecture
     else:
         for section in (nested, outer):
-            _refuse_features(section, _FEATURES_OF_NO_FAMILY, model_type)
+            _refuse_features(section, _CACHE_FEATURES, model_type)
         raise UnsupportedError(
             f"the model family {model_type!r:.60} is not modelled; those that are: "
             f"{', '.join(sorted([*FAMILIES, *WRAPPERS]))}"

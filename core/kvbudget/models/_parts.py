@@ -58,19 +58,23 @@ class Matrix(NamedTuple):
     @property
     def splits_inputs(self) -> bool:
         """Whether tensor parallelism divides its inputs, rather than its outputs."""
-        return self.name.endswith(("o_proj", "out_proj", "down_proj"))
+        return self.name.endswith(("o_proj", "out_proj", "down_proj", "wo_b"))
 
 
 class TokenCache(NamedTuple):
     """What attention keeps for each token: ``elements`` in all, in ``heads`` vectors.
 
-    ``span`` is the window or the chunk, in tokens.
+    ``span`` is the window or the chunk, in tokens. A compressed cache keeps those elements once
+    every ``stride`` tokens. ``role`` sets apart an indexer's keys, and the float32 vectors that a
+    compressor has yet to pool.
     """
 
     kind: Kind
     elements: int
     heads: int
     span: int = 0
+    role: Literal["attention", "index", "compressor"] = "attention"
+    stride: int = 1
 
 
 class RecurrentState(NamedTuple):
@@ -114,7 +118,7 @@ class Unsplit:
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class Attention:
-    """Multi-head, grouped-query or multi-query attention."""
+    """Multi-head, grouped-query or multi-query attention. It is sparse if it has a ``top_k``."""
 
     name: str = "self_attn"
     heads: int
@@ -127,6 +131,7 @@ class Attention:
     output_bias: bool = False
     gated: bool = False
     borrows_cache: bool = False
+    top_k: int = 0
 
     def shard(self, hidden: int, split: Split) -> Shard:
         heads = split.share(self.heads, "attention heads")
@@ -148,7 +153,10 @@ class Attention:
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class LatentAttention:
-    """Multi-head latent attention (MLA). Its one latent per token is whole on every rank."""
+    """Multi-head latent attention (MLA). Its one latent per token is whole on every rank.
+
+    A sparse one attends to ``top_k`` tokens.
+    """
 
     heads: int
     query_rank: int | None
@@ -156,6 +164,8 @@ class LatentAttention:
     rope_dim: int
     nope_dim: int
     value_dim: int
+    gated: bool = False
+    top_k: int = 0
 
     def shard(self, hidden: int, split: Split) -> Shard:
         heads = split.share(self.heads, "attention heads")
@@ -163,16 +173,17 @@ class LatentAttention:
         query = heads * (self.nope_dim + self.rope_dim)
         expanded = heads * (self.nope_dim + self.value_dim)
         query_rank = self.query_rank or 0
+        gate = heads * self.value_dim * self.gated
         query_name = "q_b_proj" if query_rank else "q_proj"
         return Shard(
             matrices=(
-                Matrix("self_attn.kv_a_proj_with_mqa", latent + query_rank, hidden),
+                Matrix("self_attn.kv_a_proj_with_mqa", latent + query_rank + gate, hidden),
                 Matrix(f"self_attn.{query_name}", query, query_rank or hidden),
                 Matrix("self_attn.kv_b_proj", expanded, self.latent_rank),
                 Matrix("self_attn.o_proj", hidden, heads * self.value_dim),
             ),
             plain_elements=self.latent_rank + query_rank,
-            temporaries=(latent + query_rank, query, heads * self.value_dim),
+            temporaries=(latent + query_rank + gate, query, heads * self.value_dim),
             context_width=expanded,
             caches=(TokenCache("full", latent, heads=1),),
         )
@@ -226,6 +237,30 @@ class GatedDeltaNet:
             plain_elements=gates + channels * self.kernel + self.value_dim + 3 * value_heads,
             temporaries=(channels + values, channels, values),
             caches=(RecurrentState(channels * (self.kernel - 1), values * self.key_dim),),
+        )
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class DeltaAttention(GatedDeltaNet):
+    """Kimi's delta net, in which each channel decays at its own rate."""
+
+    full_rank_gate: bool
+
+    def shard(self, hidden: int, split: Split) -> Shard:
+        heads = split.share(self.value_heads, "delta-attention heads")
+        width, rank = heads * self.value_dim, self.value_dim
+        projected = 3 * width + heads + rank + (width if self.full_rank_gate else rank)
+        raised = width * (1 if self.full_rank_gate else 2)
+        return Shard(
+            matrices=(
+                Matrix("self_attn.q_proj", projected, hidden),
+                Matrix("self_attn.f_b_proj", raised, rank),
+                Matrix("self_attn.o_proj", hidden, width),
+            ),
+            # The convolution's weights and the decay's bias are in float32.
+            plain_elements=2 * (3 * self.kernel + 1) * width + rank,
+            temporaries=(projected, raised, width),
+            caches=(RecurrentState(3 * width * (self.kernel - 1), width * self.key_dim),),
         )
 
 

@@ -55,3 +55,15 @@ def deepseek_routed(config: Config, index: int) -> bool:
 def llama4_routed(config: Config, index: int) -> bool:
     step = config.size("interleave_moe_layer_step", 1, least=0)
     return config.get("num_experts") != 0 and step > 0 and (index + 1) % step == 0
+
+
+def indexed_layers(config: Config, count: int) -> list[bool]:
+    if listed := config.per_layer("indexer_types", count):
+        return [kind != "shared" for kind in listed]
+    key = "index_topk_pattern"
+    if pattern := config.get(key):
+        listed = list(pattern) if isinstance(pattern, str) else config.items(key)
+        return [kind not in ("S", "shared") for kind in (listed + ["F"] * count)[:count]]
+    step = config.size("index_topk_freq", 1)
+    offset = config.size("index_skip_topk_offset", 2, least=0)
+    return [max(index - offset + 1, 0) % step == 0 for index in range(count)]

@@ -82,11 +82,28 @@ class Quantization:
 
 def quantization_in(config: Config) -> Quantization | None:
     """Read the quantization that a whole ``config.json`` names."""
+    own = config.section("quantization_config")
+    if config.text("model_type") == "deepseek_v4" and own.text("quant_method").endswith("fp8"):
+        return _with_fp4_experts(config, own)
     return (
-        read_quantization(config.section("quantization_config"))
+        read_quantization(own)
         or read_quantization(config.section("compression_config"))
         or read_quantization(config.section("text_config").section("quantization_config"))
     )
+
+
+def _with_fp4_experts(config: Config, own: Config) -> Quantization:
+    """DeepSeek V4 calls itself FP8, and says elsewhere what its routed experts are."""
+    dtype = config.text("expert_dtype")
+    if dtype not in ("fp4", "fp8", ""):
+        raise config.invalid("expert_dtype", dtype, "fp4 or fp8")
+    tiled = _tiled(own, "weight_block_size", bits=8) or _EIGHT_BIT
+    fp4 = _NVFP4 if own.text("moe_quant_algo").upper() == "NVFP4" else _MXFP4
+    experts = Modules(["experts"]), fp4 if dtype == "fp4" else tiled
+    skipped = Modules(own.items("modules_to_not_convert") + own.items("ignored_layers")), None
+    # Checkpoints of both kinds have been published without the field.
+    unknown = None if dtype else "DeepSeek V4's (no 'expert_dtype')"
+    return Quantization(name="fp8", default=tiled, rules=(skipped, experts), unknown=unknown)
 
 
 def read_quantization(config: Config) -> Quantization | None:

@@ -23,6 +23,8 @@ from kvbudget.models._patterns import Pattern, always
 _KINDS: dict[str, Kind] = {
     "full_attention": "full",
     "attention": "full",
+    "indexed_attention": "full",
+    "deepseek_sparse_attention": "full",
     "sliding_attention": "sliding",
     "chunked_attention": "chunked",
     "linear_attention": "recurrent",
@@ -130,7 +132,7 @@ class Transformer:
         if kind == "recurrent":
             return (_gated_delta_net(config),)
         if self.latent:
-            return (_latent_attention(config),)
+            return (latent_attention(config),)
         attention = self.attention(config, kind)
         if not (self.qk_norm and _enabled(config, self.qk_norm_switch)):
             return (attention,)
@@ -169,7 +171,7 @@ class Transformer:
         return window if _enabled(config, self.window_switch) else None
 
 
-def _latent_attention(config: Config) -> LatentAttention:
+def latent_attention(config: Config) -> LatentAttention:
     return LatentAttention(
         heads=config.size("num_attention_heads"),
         query_rank=config.optional_size("q_lora_rank"),

@@ -74,14 +74,25 @@ class _Encoder:
         merged = width * self.patches_per_token
         projector = width * hidden if self.pooled else merged * (merged + hidden)
         positions = 2 * width * vision.size("position_embedding_size", 0)
+        wider_heads = depth * 4 * width * (vision.size("qkv_hidden_size", width) - width)
+        blocks = _blocks(depth, width, mlp_width, gated=self.gated) + wider_heads
         return Tower(
-            elements=_blocks(depth, width, mlp_width, gated=self.gated) + projector + positions,
+            elements=blocks + projector + positions,
             width=width,
             mlp_width=mlp_width,
             patches_per_token=self.patches_per_token,
             item_tokens=self.item_tokens,
             beside_audio=bool(config.get("audio_config")),
         )
+
+
+def _minimax(config: Config, hidden: int) -> Tower:
+    """Each patch is projected to the text's width, and only then are patches merged."""
+    encoder = _Encoder(depth=32, width=1280, mlp_width=5120, item_tokens=16384, pooled=True)
+    tower = encoder(config, 0)
+    inner = config.size("projector_hidden_size", hidden)
+    projectors = inner * (tower.width + (2 + tower.patches_per_token) * hidden)
+    return attrs.evolve(tower, elements=tower.elements + projectors)
 
 
 WRAPPERS = {
@@ -95,9 +106,13 @@ WRAPPERS = {
         ("image", "video"),
     ),
     "kimi_k25": Wrapper("kimi_k2", _Encoder(prefix="vt_", item_tokens=4225), ("vision_chunk",)),
+    "kimi_k3": Wrapper(
+        "kimi_linear", _Encoder(prefix="vt_", width=1024, mlp_width=4096, item_tokens=16384)
+    ),
     "llama4": Wrapper(
         "llama4_text", _Encoder(depth=34, width=1408, mlp_width=5632, item_tokens=2448)
     ),
+    "minimax_m3_vl": Wrapper("minimax_m3_vl_text", _minimax, ("image", "video")),
     "mistral3": Wrapper(
         "mistral",
         _Encoder(depth=24, width=1024, mlp_width=4096, gated=True, item_tokens=3025),

@@ -11,7 +11,9 @@ from kvbudget.models._families import (
     glm,
     gpt,
     granite,
+    kimi,
     llama,
+    minimax,
     mistral,
     nemotron,
     phi,
@@ -19,7 +21,10 @@ from kvbudget.models._families import (
 )
 from kvbudget.models._family import Family
 
-_LINEAGES = (cohere, deepseek, gemma, glm, gpt, granite, llama, mistral, nemotron, phi, qwen)
+_LINEAGES = (
+    *(cohere, deepseek, gemma, glm, gpt, granite, kimi),
+    *(llama, minimax, mistral, nemotron, phi, qwen),
+)
 
 FAMILIES: dict[str, Family] = {
     name: family for lineage in _LINEAGES for name, family in lineage.FAMILIES.items()

@@ -1,11 +1,15 @@
 """What several lineages share."""
 
+from collections.abc import Callable
 from typing import Any
+
+import attrs
 
 from kvbudget.models import _patterns as patterns
 from kvbudget.models._config import Config
-from kvbudget.models._parts import Mamba2
-from kvbudget.models._transformer import Mixture, Transformer
+from kvbudget.models._parts import Layer, Mamba2
+from kvbudget.models._sparse import Indexer
+from kvbudget.models._transformer import Mixture, Transformer, latent_attention
 
 
 def defaults(
@@ -52,3 +56,23 @@ def mamba(config: Config, name: str, head_dim: int) -> Mamba2:
         state_size=config.size("mamba_d_state"),
         kernel=config.size("mamba_d_conv", 4),
     )
+
+
+def with_indexers(shape: Transformer) -> Callable[[Config], list[Layer]]:
+    """DeepSeek's sparse attention. A layer without an indexer reuses an earlier layer's choice."""
+
+    def layers(config: Config) -> list[Layer]:
+        attention = attrs.evolve(latent_attention(config), top_k=config.size("index_topk", 2048))
+        indexer = Indexer(
+            heads=config.size("index_n_heads"),
+            head_dim=config.size("index_head_dim", 128),
+            query_rank=config.size("q_lora_rank"),
+        )
+        count = config.size("num_hidden_layers")
+        indexed = patterns.indexed_layers(config, count)
+        return [
+            (attention, *[indexer] * own, *layer[1:])
+            for own, layer in zip(indexed, shape(config), strict=True)
+        ]
+
+    return layers

@@ -4,7 +4,7 @@ import attrs
 
 from kvbudget._errors import UnsupportedError
 from kvbudget.models._config import Config
-from kvbudget.models._families.common import DEEPSEEK_EXPERTS, defaults
+from kvbudget.models._families.common import DEEPSEEK_EXPERTS, defaults, with_indexers
 from kvbudget.models._family import Family
 from kvbudget.models._parts import Layer, Unsplit
 from kvbudget.models._transformer import Transformer
@@ -56,6 +56,13 @@ FAMILIES = {
         ),
         defaults=defaults(131072, kv_heads=8, first_k_dense_replace=1, n_shared_experts=1),
         ignores=("moe_layer_freq",),
+    ),
+    "glm_moe_dsa": Family(
+        architecture="GlmMoeDsa",
+        layers=with_indexers(Transformer(latent=True, mixture=_GLM_EXPERTS)),
+        defaults=defaults(
+            202752, q_lora_rank=2048, first_k_dense_replace=3, n_shared_experts=1, index_n_heads=32
+        ),
     ),
     "glm4_moe_lite": Family(
         architecture="Glm4MoeLite",

@@ -3,7 +3,7 @@
 import attrs
 
 from kvbudget.models import _patterns as patterns
-from kvbudget.models._families.common import LLAMA, MIXTRAL_EXPERTS, defaults
+from kvbudget.models._families.common import LLAMA, defaults
 from kvbudget.models._family import Family
 from kvbudget.models._patterns import all_but_every
 from kvbudget.models._transformer import Mixture, Transformer
@@ -56,12 +56,5 @@ FAMILIES = {
         architecture="SmolLM3",
         layers=Transformer(local_layers=patterns.without_rope, window_switch="use_sliding_window"),
         defaults=defaults(32768, kv_heads=4, tied=True),
-    ),
-    "minimax_m2": Family(
-        architecture="MiniMaxM2",
-        layers=Transformer(
-            qk_norm="per_head", mixture=attrs.evolve(MIXTRAL_EXPERTS, float32_router=True)
-        ),
-        defaults=defaults(196608, kv_heads=8, head_dim=128),
     ),
 }
