@@ -8,7 +8,9 @@ import attrs
 from kvbudget import InputError, UnsupportedError
 from kvbudget.models import (
     Attention,
+    CompressedAttention,
     GatedDeltaNet,
+    Indexer,
     LatentAttention,
     Mamba2,
     Model,
@@ -165,6 +167,10 @@ def as_served(files: ModelFiles, built: Built, windows: bool, tower: bool, laten
         unwindowed = read_model(files.config, dict(built.changes) | {"sliding_window": None})
         model = attrs.evolve(unwindowed, tower=model.tower)
     if not latent and model.has(LatentAttention):
+        if any(map(model.has, (Indexer, CompressedAttention, GatedDeltaNet))):
+            raise UnsupportedError(
+                f"VLLM_MLA_DISABLE is not modelled for {model.family_name}; unset it"
+            )
         model = _with_whole_heads(model)
     if not tower:
         return attrs.evolve(model, tower=None)

@@ -49,6 +49,7 @@ class TowerQuirks(NamedTuple):
 
 _UNTIED = Quirks(ties=False)
 _OWN_CLASS = Quirks(own_class_only=True)
+_OWN_UNTIED = Quirks(ties=False, own_class_only=True)
 _DERIVED_HEADS = Quirks(derives_head_size=True)
 _QWEN2 = Quirks(derives_head_size=True, some_windows="refused")
 _QWEN3_5 = Quirks(own_class_only=True, state_dtype_field="mamba_ssm_dtype")
@@ -59,6 +60,8 @@ FAMILIES = {
     "cohere2": Quirks(ties=True, window_extra=1),
     "deepseek_v2": _UNTIED,
     "deepseek_v3": _UNTIED,
+    "deepseek_v32": _OWN_UNTIED,
+    "deepseek_v4": Quirks(ties=False, own_class_only=True, needs_window=True),
     "falcon": Quirks(
         ignores=("ffn_hidden_size",),
         derives_head_size=True,
@@ -71,11 +74,13 @@ FAMILIES = {
     "glm4": Quirks(refuses_float16=True),
     "glm4_moe": _UNTIED,
     "glm4_moe_lite": _UNTIED,
+    "glm_moe_dsa": _OWN_UNTIED,
     "gpt2": _OWN_CLASS,
     "gpt_oss": Quirks(ties=False, own_class_only=True, sinks=True),
     "granitemoe": _DERIVED_HEADS,
     "granitemoehybrid": Quirks(derives_head_size=True, own_class_only=True),
-    "kimi_k2": Quirks(ties=False, own_class_only=True),
+    "kimi_k2": _OWN_UNTIED,
+    "kimi_linear": _OWN_UNTIED._replace(state_dtype_field="mamba_ssm_dtype"),
     "llama4_text": _OWN_CLASS,
     "mimo": _QWEN2._replace(own_class_only=True),
     "mimo_v2_flash": Quirks(
@@ -85,6 +90,8 @@ FAMILIES = {
         sinks=("add_full_attention_sink_bias", "add_swa_attention_sink_bias"),
     ),
     "minimax_m2": _UNTIED,
+    "minimax_m3": _OWN_UNTIED,
+    "minimax_m3_vl_text": _OWN_UNTIED,
     "nemotron_h": Quirks(
         ties=False, own_class_only=True, state_dtype_field="mamba_ssm_cache_dtype"
     ),
@@ -100,7 +107,7 @@ FAMILIES = {
     "qwen3": Quirks(some_windows="dropped"),
     "qwen3_5_moe_text": _QWEN3_5,
     "qwen3_5_text": _QWEN3_5,
-    "qwen3_next": Quirks(ties=False, own_class_only=True),
+    "qwen3_next": _OWN_UNTIED,
     "starcoder2": _DERIVED_HEADS,
 }
 TOWERS = {
@@ -113,7 +120,9 @@ TOWERS = {
         image_tokens=280,
     ),
     "kimi_k25": TowerQuirks("KimiK25"),
+    "kimi_k3": TowerQuirks("KimiK31?"),
     "llama4": TowerQuirks("Llama4"),
+    "minimax_m3_vl": TowerQuirks("MiniMaxM3Sparse"),
     "mistral3": TowerQuirks("Mistral3|Pixtral", "always"),
     "pixtral": TowerQuirks("Mistral3|Pixtral", "always"),
     "qwen2_5_vl": TowerQuirks("Qwen2_5_VL"),

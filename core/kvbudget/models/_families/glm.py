@@ -59,7 +59,7 @@ FAMILIES = {
     ),
     "glm_moe_dsa": Family(
         architecture="GlmMoeDsa",
-        layers=with_indexers(Transformer(latent=True, mixture=_GLM_EXPERTS)),
+        layers=with_indexers(Transformer(latent=True, mixture=DEEPSEEK_EXPERTS)),
         defaults=defaults(
             202752, q_lora_rank=2048, first_k_dense_replace=3, n_shared_experts=1, index_n_heads=32
         ),

@@ -49,7 +49,7 @@ FAMILIES = {
     "kimi_linear": Family(
         architecture="KimiLinear",
         layers=_kimi_linear,
-        defaults=defaults(4096, partial_rotary_factor=0),
+        defaults=defaults(4096, partial_rotary_factor=0, mamba_ssm_dtype="float32"),
         aliases={
             "num_experts_per_tok": ("num_experts_per_token",),
             "n_shared_experts": ("num_shared_experts",),

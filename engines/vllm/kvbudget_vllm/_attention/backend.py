@@ -45,6 +45,10 @@ class Layer(NamedTuple):
         return isinstance(self.part, LatentAttention)
 
     @property
+    def sparse(self) -> bool:
+        return self.part.top_k > 0
+
+    @property
     def head_size(self) -> int:
         return head_size(self.part)
 
@@ -60,12 +64,14 @@ def head_size(part: Attention | LatentAttention) -> int:
 class Blocks(NamedTuple):
     """The blocks that a kernel takes. The cache's may be any multiple of one of ``sizes``.
 
-    An ``exact`` kernel takes only those, so that a larger block is split for it.
+    An ``exact`` kernel takes only those, so that a larger block is split for it. A ``packed``
+    one keeps a quantized latent in DeepSeek's own format.
     """
 
     sizes: tuple[int, ...] = (16,)
     exact: bool = False
     preferred: int | None = None
+    packed: bool = False
 
     def take(self, block_size: int) -> bool:
         return any(block_size % size == 0 for size in self.sizes)
@@ -92,6 +98,7 @@ class Backend(NamedTuple):
 
     name: str
     latent: bool = False
+    sparse: bool = False
     majors: Collection[int] = range(100)
     dtypes: Collection[str] = HALF
     caches: Collection[str] = ()
@@ -108,6 +115,8 @@ class Backend(NamedTuple):
     def objection(self, layer: Layer) -> str | None:
         if layer.latent != self.latent:
             return f"is {'only' if self.latent else 'not'} for latent attention"
+        if layer.sparse != self.sparse:
+            return f"is {'only' if self.sparse else 'not'} for sparse attention"
         if layer.major not in self.majors:
             return "does not run on this card"
         if layer.dtype not in self.dtypes:

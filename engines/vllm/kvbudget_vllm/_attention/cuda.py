@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from kvbudget import MiB
 from kvbudget.models import Attention, LatentAttention
+from kvbudget_vllm._attention import sparse
 from kvbudget_vllm._attention.backend import (
     FP8,
     HALF,
@@ -249,6 +250,8 @@ def by_model(layer: Layer, *, flash: bool) -> Sequence[str]:
 
 
 def _order(layer: Layer) -> Sequence[str]:
+    if layer.sparse:
+        return sparse.cuda_order(layer)
     if settled := by_model(layer, flash=layer.major in (9, 10)):
         return settled
     if layer.latent and layer.major == 10:
@@ -261,4 +264,4 @@ def _order(layer: Layer) -> Sequence[str]:
     return *fastest, "triton_attn", "flex_attention"
 
 
-BACKENDS = Backends({}, _order).with_rows(*_ROWS)
+BACKENDS = Backends({}, _order).with_rows(*_ROWS, *sparse.CUDA_ROWS)

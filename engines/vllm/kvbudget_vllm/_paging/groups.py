@@ -8,6 +8,7 @@ import attrs
 
 from kvbudget import InputError
 from kvbudget.models import Kind, ceil_div, round_up
+from kvbudget_vllm._paging.packing import pack
 
 Slot = tuple[int, int]
 """A layer's index, and which of its caches is meant. A draft model's layers follow the target's."""
@@ -20,12 +21,21 @@ class LayerCache:
     ``unit_bytes`` is one token's keys and values, or a recurrent layer's whole state. ``span`` is
     the window or the chunk, in tokens; or a recurrent layer's own block size, if it has one.
     ``kernel_blocks`` are the only block sizes that a windowed layer's kernel takes, if it has such.
+    A compressed cache keeps one unit every ``stride`` tokens. Only a ``paddable`` page can be
+    padded to another layer's size. ``drafts`` marks a draft model's layer.
     """
 
     kind: Kind
     unit_bytes: int
     span: int = 0
     kernel_blocks: tuple[int, ...] = ()
+    stride: int = 1
+    page_alignment: int = 1
+    paddable: bool = True
+    drafts: bool = False
+
+    def page_bytes(self, tokens: int) -> int:
+        return round_up(self.unit_bytes * (tokens // self.stride), self.page_alignment)
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -34,11 +44,13 @@ class Paging:
 
     A request holds up to ``state_blocks`` of each recurrent group. ``state_span`` is the tokens
     that one such block stands for, or None if that follows the attention block. With
-    ``window_blocks_divide``, a windowed layer's smaller block divides the main one if it can.
+    ``window_blocks_divide``, a windowed layer's smaller block divides the main one if it can. With
+    ``packed``, a block's pages lie together, and so need not be of one size.
     """
 
     block_size: int
     hybrid: bool = True
+    packed: bool = False
     window_blocks_divide: bool = False
     state_alignment: int = 1
     state_blocks: int = 1
@@ -88,7 +100,9 @@ def group_layers(layers: Mapping[Slot, LayerCache], paging: Paging) -> tuple[Gro
     block_size = _aligned_block_size(shapes, paging)
     blocks = {shape: _own_block_size(shape, block_size, paging) for shape in shapes}
     policies = {(shape.kind, shape.span, blocks[shape]) for shape in shapes}
-    if len(policies) > 1 and not paging.hybrid:
+    page = max(shape.page_bytes(blocks[shape]) for shape in shapes if shape.kind != "recurrent")
+    unequal = any(not shape.paddable and page % shape.page_bytes(blocks[shape]) for shape in shapes)
+    if len(policies) > 1 and (not paging.hybrid or (unequal and not paging.packed)):
         if any(shape.kind == "recurrent" for shape in shapes):
             raise InputError(
                 "recurrent layers need the hybrid cache manager; "
@@ -97,10 +111,11 @@ def group_layers(layers: Mapping[Slot, LayerCache], paging: Paging) -> tuple[Gro
         policies = {("full", 0, block_size)}
     if len(policies) == 1:
         [(kind, span, tokens)] = policies
-        pages = {index: layer.unit_bytes * tokens for index, layer in layers.items()}
+        pages = {index: layer.page_bytes(tokens) for index, layer in layers.items()}
         return (Group(kind=kind, span=span, block_size=tokens, state_blocks=0, page_bytes=pages),)
+    if paging.packed:
+        return _packed_groups(layers, blocks)
 
-    page = max(shape.unit_bytes * blocks[shape] for shape in shapes if shape.kind != "recurrent")
     keys = {
         shape: (shape.kind, shape.span, _tokens_in_page(shape, page, blocks[shape], paging))
         for shape in shapes
@@ -108,7 +123,12 @@ def group_layers(layers: Mapping[Slot, LayerCache], paging: Paging) -> tuple[Gro
     buckets: defaultdict[tuple[Kind, int, int], list[Slot]] = defaultdict(list)
     for index, layer in layers.items():
         buckets[keys[layer]].append(index)
-    counts = [len(members) for members in buckets.values()]
+    # A draft's few windowed layers would cut the model's own into many small groups.
+    counts = [
+        len(members)
+        for (kind, _, _), members in buckets.items()
+        if kind != "sliding" or not all(layers[slot].drafts for slot in members)
+    ] or [len(members) for members in buckets.values()]
     group_size = max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
     return tuple(
         Group(
@@ -121,6 +141,26 @@ def group_layers(layers: Mapping[Slot, LayerCache], paging: Paging) -> tuple[Gro
         )
         for (kind, span, tokens), members in buckets.items()
         for first in range(ceil_div(len(members), group_size))
+    )
+
+
+def _packed_groups(
+    layers: Mapping[Slot, LayerCache], blocks: Mapping[LayerCache, int]
+) -> tuple[Group, ...]:
+    buckets: defaultdict[tuple[Kind, int, int], dict[Slot, int]] = defaultdict(dict)
+    for slot, layer in layers.items():
+        buckets[layer.kind, layer.span, blocks[layer]][slot] = layer.page_bytes(blocks[layer])
+    divided = pack([(pages, kind == "sliding") for (kind, _, _), pages in buckets.items()])
+    return tuple(
+        Group(
+            kind=kind,
+            span=span,
+            block_size=tokens,
+            state_blocks=0,
+            page_bytes={slot: pages[slot] for slot in members},
+        )
+        for ((kind, span, tokens), pages), groups in zip(buckets.items(), divided, strict=True)
+        for members in groups
     )
 
 

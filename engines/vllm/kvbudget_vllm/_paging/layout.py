@@ -6,10 +6,10 @@ import attrs
 
 from kvbudget import UnsupportedError
 from kvbudget.cards import Card
-from kvbudget.models import GatedDeltaNet, Mamba2, Model, RecurrentState, Split, TokenCache, shards
-from kvbudget_vllm._attention.backend import Blocks
+from kvbudget.models import (CompressedAttention, GatedDeltaNet, Indexer, LatentAttention, Mamba2, Model, RecurrentState, Split, TokenCache, shards)
 from kvbudget_vllm._attention.choice import Kernels
 from kvbudget_vllm._dtypes import ELEMENT_BYTES, Dtypes
+from kvbudget_vllm._paging import sparse
 from kvbudget_vllm._paging.groups import LayerCache, Paging, Slot, group_layers, widest_share
 from kvbudget_vllm._paging.pool import NULL_BLOCKS, BlockPool
 from kvbudget_vllm._quirks import has_layers
@@ -18,6 +18,7 @@ from kvbudget_vllm._settings import Settings
 from kvbudget_vllm._variables import Variables
 
 _DELTA_NET_CHUNK = 64
+_LATENT_HYBRID_BLOCK = 128
 _HEAD_SCALE_BYTES = 8
 
 StageCaches = Mapping[Slot, LayerCache]
@@ -30,7 +31,7 @@ def stage_caches(
     shares = shards(model, split)
     sized = {
         layer: [
-            _in_bytes(cache, dtypes, kernels.blocks_of(part))
+            _in_bytes(cache, part, layer, dtypes, kernels)
             for part in layer
             for cache in shares[part].caches
         ]
@@ -46,16 +47,29 @@ def stage_caches(
     ]
 
 
-def _in_bytes(cache: TokenCache | RecurrentState, dtypes: Dtypes, blocks: Blocks) -> LayerCache:
+def _in_bytes(
+    cache: TokenCache | RecurrentState,
+    part: object,
+    layer: Sequence[object],
+    dtypes: Dtypes,
+    kernels: Kernels,
+) -> LayerCache:
     if isinstance(cache, RecurrentState):
         nbytes = cache.convolution * ELEMENT_BYTES[dtypes.convolution]
         nbytes += cache.state * ELEMENT_BYTES[dtypes.state]
         return LayerCache(kind="recurrent", unit_bytes=nbytes)
+    if compressed := next((each for each in layer if isinstance(each, CompressedAttention)), None):
+        return sparse.compressed_cache(cache, dtypes, packed=kernels.blocks_of(compressed).packed)
+    if isinstance(part, Indexer):
+        return sparse.index_cache(cache, dtypes.index, scaled=part.query_rank is not None)
+    blocks = kernels.blocks_of(part)
     nbytes = cache.elements * ELEMENT_BYTES.get(dtypes.cache, 1)
+    if blocks.packed:
+        nbytes = sparse.packed_latent_bytes(dtypes.cache)
     if dtypes.cache.endswith("per_token_head"):
         nbytes += cache.heads * _HEAD_SCALE_BYTES
     sizes = blocks.sizes if blocks.exact and cache.kind == "sliding" else ()
-    return LayerCache(kind=cache.kind, span=cache.span, unit_bytes=nbytes, kernel_blocks=sizes)
+    return LayerCache(kind=cache.kind, span=cache.span, unit_bytes=nbytes, kernel_blocks=sizes, paddable=not isinstance(part, LatentAttention))
 
 
 def _unaligned(caches: StageCaches, block_size: int) -> StageCaches:
@@ -79,6 +93,7 @@ def choose_paging(
     paging = Paging(
         block_size=block_size,
         hybrid=hybrid and not settings.disable_hybrid_kv_cache_manager,
+        packed=model.has(CompressedAttention),
         window_blocks_divide=release.window_blocks_divide,
     )
     delta_net = next((part for part in model.parts if isinstance(part, GatedDeltaNet)), None)
@@ -89,6 +104,8 @@ def choose_paging(
             f"recurrent layers (Mamba-2, gated delta nets) are not modelled for {release.name}, "
             "which pads their pages by a rule of its own"
         )
+    if model.has(LatentAttention):
+        paging = attrs.evolve(paging, block_size=max(block_size, _LATENT_HYBRID_BLOCK))
     if not settings.enable_prefix_caching:
         return attrs.evolve(paging, state_span=length)
     # With prefix caching a request holds its state, the one before, and perhaps a checkpoint.
@@ -115,4 +132,5 @@ def lay_out_pool(
         usable_shares=[1 if shared else widest_share(group_layers(on, paging)) for on in stages],
         in_flight_tokens=release.batches_in_flight(settings) * batch_tokens,
         reserved_blocks=NULL_BLOCKS * release.counts_null_block,
+        packed=paging.packed,
     )

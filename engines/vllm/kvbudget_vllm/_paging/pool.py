@@ -54,7 +54,8 @@ class BlockPool:
     """A model's groups under a scheduler that has ``in_flight_tokens`` of prefill under way.
 
     ``stages`` has the caches of each pipeline stage, and ``usable_shares`` their ``BlockCost``'s.
-    The start-up check wants ``reserved_blocks`` beside a request's.
+    The start-up check wants ``reserved_blocks`` beside a request's. A ``packed`` block is one piece
+    of memory.
     """
 
     groups: tuple[Group, ...]
@@ -62,6 +63,7 @@ class BlockPool:
     usable_shares: Sequence[float]
     in_flight_tokens: int
     reserved_blocks: int
+    packed: bool = False
 
     @property
     def block_size(self) -> int:
@@ -76,7 +78,8 @@ class BlockPool:
             [group.page_bytes[slot] for slot in slots if slot in group.page_bytes]
             for group in self.groups
         )
-        return BlockCost(pages=Counter(max(shares, key=sum)), usable_share=usable_share)
+        pages = max(shares, key=sum)
+        return BlockCost(pages=Counter([sum(pages)] if self.packed else pages), usable_share=usable_share)
 
     def blocks_per_request(self, length: int) -> int:
         return sum(group.blocks_admitted(length, self.in_flight_tokens) for group in self.groups)
