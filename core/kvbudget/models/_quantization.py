@@ -29,10 +29,14 @@ class Format(NamedTuple):
         return self.tile_inputs != _WHOLE_ROW
 
     def nbytes(self, matrix: Matrix) -> int:
+        return sum(self.tensors(matrix))
+
+    def tensors(self, matrix: Matrix) -> tuple[int, int]:
+        """The bytes of the weights, and of their scales."""
         tiles = ceil_div(matrix.outputs, self.tile_outputs)
         tiles *= ceil_div(matrix.inputs, self.tile_inputs)
-        bits = matrix.outputs * matrix.inputs * self.bits + tiles * self.scale_bits
-        return matrix.copies * ceil_div(bits, 8)
+        weights = ceil_div(matrix.outputs * matrix.inputs * self.bits, 8)
+        return matrix.copies * weights, matrix.copies * ceil_div(tiles * self.scale_bits, 8)
 
 
 _EIGHT_BIT = Format(8)

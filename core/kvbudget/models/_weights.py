@@ -65,8 +65,7 @@ class Weights:
             saved = self._saved_bytes(section)
             if saved and tensors:
                 counted = sum(self._counted(section, wholes, Split(), self.model.vocab))
-                ends = [end * saved // counted for end in accumulate(tensors, initial=0)]
-                tensors = [end - start for start, end in pairwise(ends)]
+                tensors = _resized(tensors, sum(tensors) * saved // counted)
             yield from filter(None, tensors)
 
     @property
@@ -92,21 +91,32 @@ class Weights:
         model, element, ranks = self.model, self.element_bytes, split.ranks
         if isinstance(section, int):
             layer = [shares[part] for part in model.layers[section]]
-            matrices = [self._nbytes(section, each) for shard in layer for each in shard.matrices]
-            return [*matrices, element * sum(shard.plain_elements for shard in layer)]
+            matrices = (each for shard in layer for each in shard.matrices)
+            tensors = [nbytes for each in matrices for nbytes in self._tensors(section, each)]
+            return [*tensors, element * sum(shard.plain_elements for shard in layer)]
         if section == "embedding":
             unsplit = model.position_elements + model.hidden * model.family.final_norm_vectors
             tables = (rows * model.embedding_width, unsplit, model.layer_input_elements // ranks)
             return [element * elements for elements in tables]
         if section == "head":
-            head = self._nbytes(None, Matrix("lm_head", rows, model.embedding_width))
-            return [head, element * rows * model.family.head_bias]
+            head = self._tensors(None, Matrix("lm_head", rows, model.embedding_width))
+            return [*head, element * rows * model.family.head_bias]
         return [element * model.tower.elements // split.tower_ranks] if model.tower else []
 
-    def _nbytes(self, layer: int | None, matrix: Matrix) -> int:
+    def _tensors(self, layer: int | None, matrix: Matrix) -> tuple[int, ...]:
         if self.quantization and (chosen := self.quantization.format_of(layer, matrix.name)):
-            return chosen.nbytes(matrix)
-        return matrix.outputs * matrix.inputs * matrix.copies * self.element_bytes
+            return chosen.tensors(matrix)
+        return (matrix.outputs * matrix.inputs * matrix.copies * self.element_bytes,)
+
+
+def _resized(tensors: list[int], total: int) -> list[int]:
+    """A slight difference is in one tensor, so that an allocator rounds the rest as it would."""
+    counted = sum(tensors)
+    if abs(total - counted) * 100 > max(tensors):
+        ends = [end * total // counted for end in accumulate(tensors, initial=0)]
+        return [end - start for start, end in pairwise(ends)]
+    changed = len(tensors) - 1 if total > counted else tensors.index(max(tensors))
+    return [size + (total - counted) * (at == changed) for at, size in enumerate(tensors)]
 
 
 def count_weights(

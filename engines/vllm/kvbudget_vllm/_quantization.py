@@ -7,6 +7,7 @@ from typing import NamedTuple
 from kvbudget import InputError, UnsupportedError
 from kvbudget.cards import Card
 from kvbudget.models import Format, Matrix, ModelFiles, Quantization, Split, Weights
+from kvbudget_vllm._expert_kernels import MXFP4, expert_format
 from kvbudget_vllm._hardware import cuda_generation
 from kvbudget_vllm._settings import Settings
 
@@ -112,11 +113,6 @@ def method_refusal(
     return None
 
 
-def expert_tile(quantization: Quantization | None) -> tuple[int, int]:
-    """The MXFP4 kernels work on whole tiles."""
-    return (256, 128) if quantization and quantization.name == "mxfp4" else (1, 1)
-
-
 def check_groups(weights: Weights, split: Split) -> None:
     """Refuse a rank's share of a matrix that ends inside a quantization group."""
     if not weights.quantization:
@@ -125,6 +121,8 @@ def check_groups(weights: Weights, split: Split) -> None:
     # Other methods leave a matrix that their groups do not divide unquantized, and may not say so.
     if split.ranks == 1 and method != "compressed-tensors":
         return
+    if expert_format(weights.model, weights.quantization) != MXFP4:  # Others are padded later.
+        split = split._replace(expert_tile=(1, 1))
     for matrix, stored in weights.quantized_matrices(split):
         if split.ranks == 1:
             _check_whole(matrix, stored)

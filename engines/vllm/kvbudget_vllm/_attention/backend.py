@@ -91,9 +91,10 @@ Limit = Callable[[Layer], str | None]
 class Backend(NamedTuple):
     """A row of the table. ``majors`` are compute capabilities, and ``caches`` quantized dtypes.
 
-    The next three say for which layers it has a feature, and ``limits`` are any others. vLLM
-    does not know of its ``faults``, so it chooses the backend and then fails. With
-    ``own_layouts`` it takes only some of the orders in which a cache's dimensions can lie.
+    It serves only layers that are as ``latent`` and ``sparse`` as it is. The three after
+    ``head_sizes`` say for which layers it has a feature, and ``limits`` are any others. vLLM does
+    not know of its ``faults``, so it chooses the backend and then fails. With ``own_layouts`` it
+    takes only some of the orders in which a cache's dimensions can lie.
     """
 
     name: str

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from kvbudget import MiB
 from kvbudget.models import Attention, LatentAttention
 from kvbudget_vllm._attention import sparse
 from kvbudget_vllm._attention.backend import (
@@ -136,10 +135,6 @@ def _plain_width(*widths: int) -> Limit:
     return limit
 
 
-def _blackwell_workspace(layer: Layer, workspace: Workspace) -> int:
-    return 128 * MiB
-
-
 def composite(name: str, major: int, text: Backend, blocks: Blocks | None = None) -> Backend:
     """Triton attends within images, and another backend to the text."""
 
@@ -205,7 +200,6 @@ _FLASHINFER_MLA = _LATENT._replace(
     majors=(10,),
     limits=[latent_prefill, _plain_width(64, 128, 192)],
     blocks=lambda layer: Blocks((32, 64), exact=True),
-    workspace_bytes=_blackwell_workspace,
 )
 _ROWS = (
     *flash_family(flash_attention(wide_kernel=True)),
@@ -230,7 +224,6 @@ _ROWS = (
         name="cutlass_mla",
         majors=(10,),
         blocks=lambda layer: Blocks((128,), exact=True),
-        workspace_bytes=_blackwell_workspace,
     ),
 )
 
