@@ -73,6 +73,10 @@ def choose_context(
     return Context(chosen, max(chosen, longest))
 
 
+def model_limit(model: Model) -> int:
+    return _lengths(model, None, yarn_extends=False)[0]
+
+
 def _lengths(model: Model, window: int | None, yarn_extends: bool) -> tuple[int, int]:
     config = model.config
     length = config.optional_size("model_max_length") or min(

@@ -1,25 +1,31 @@
 """Settling each of vLLM's features for a model, a card and the user's settings."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+import attrs
 
 from kvbudget import InputError
 from kvbudget.cards import Card
 from kvbudget.models import Location, Model, ModelFiles, Weights, count_weights, read_files
 from kvbudget.planning import Request
 from kvbudget_vllm import _quantization
+from kvbudget_vllm._attention import rocm
 from kvbudget_vllm._attention.backend import Workspace
 from kvbudget_vllm._attention.choice import Kernels, choose_kernels
 from kvbudget_vllm._batch import Batch, Context, choose_batch, choose_context
 from kvbudget_vllm._cache_size import Sizing, choose_sizing
+from kvbudget_vllm._caching import Caching
 from kvbudget_vllm._dtypes import Dtypes, choose_dtypes
 from kvbudget_vllm._graphs import Compilation, choose_compilation
 from kvbudget_vllm._implementations import Built, as_configured, as_served
-from kvbudget_vllm._paging.layout import choose_paging, lay_out_pool, stage_caches
 from kvbudget_vllm._paging.pool import BlockPool
 from kvbudget_vllm._parallel import Parallel, choose_parallel
 from kvbudget_vllm._release import Release
 from kvbudget_vllm._settings import Settings
 from kvbudget_vllm._variables import Variables, read_variables
+
+if TYPE_CHECKING:
+    from kvbudget_vllm._speculation.choice import Speculation
 
 
 class Features(NamedTuple):
@@ -38,6 +44,9 @@ class Features(NamedTuple):
     kernels: Kernels
     sizing: Sizing
     pool: BlockPool
+    speculation: "Speculation | None"
+    # What a cache connector changed, as a note.
+    connection: str | None
 
     @property
     def model(self) -> Model:
@@ -63,11 +72,23 @@ def settle(request: Request, release: Release, settings: Settings, files: ModelF
     windows, latent = not settings.disable_sliding_window, not variables.vllm_mla_disable
     model = reuse(as_served, files, built, windows, tower, latent)
     quantization = _quantization.choose_quantization(files, settings.quantization)
+    speculation = connection = None
+    if settings.speculative_config:
+        from kvbudget_vllm._speculation.choice import choose_speculation
+
+        speculation = choose_speculation(request, release, settings, files, model, quantization)
+    if settings.has_connector:
+        from kvbudget_vllm._connectors import connect
+
+        settings, connection = connect(request, model, settings, extensible=release.extensible)
+    release = _with_backends_in_use(release, card, model, settings, variables)
     parallel = choose_parallel(model, settings, _quantization.expert_tile(quantization), variables)
     dtypes = choose_dtypes(model, quantization, settings, release, card)
     context = choose_context(
         built.model, settings, variables, yarn_extends=release.yarn_extends_context
     )
+    if speculation and (longest := speculation.longest_context):
+        context = Context(*(min(length, longest) for length in context))
     batch = choose_batch(
         model, settings, context.length, release.batch_defaults(card, request.offline)
     )
@@ -81,10 +102,13 @@ def settle(request: Request, release: Release, settings: Settings, files: ModelF
 
     workspace = Workspace(batch.tokens, variables.vllm_flashinfer_workspace_buffer_size)
     kernels = choose_kernels(model, quantization, dtypes, settings, release, card, workspace)
-    caches = reuse(stage_caches, model, parallel.split, dtypes, parallel.stages, kernels)
-    paging = choose_paging(
-        model, settings, variables, release, card, kernels.block_size, context.length
-    )
+    caching = Caching(request, release, settings, variables, model, parallel, context, batch)
+    if speculation:
+        from kvbudget_vllm._speculation.caches import lay_out_speculating
+
+        kernels, pool = lay_out_speculating(caching, speculation, dtypes, kernels, workspace)
+    else:
+        pool = caching.pool(caching.stages(model, dtypes, kernels), caching.paging(kernels))
     features = Features(
         card=card,
         files=files,
@@ -98,9 +122,25 @@ def settle(request: Request, release: Release, settings: Settings, files: ModelF
         compilation=choose_compilation(model, settings, variables, release),
         kernels=kernels,
         sizing=choose_sizing(settings, variables, release),
-        pool=lay_out_pool(model, caches, paging, settings, release, batch.tokens),
+        pool=pool,
+        speculation=speculation,
+        connection=connection,
     )
     for refusal in release.refusals:
         if why := refusal(features, settings):
             raise InputError(why)
     return features
+
+
+def _with_backends_in_use(
+    release: Release, card: Card, model: Model, settings: Settings, variables: Variables
+) -> Release:
+    backends = release.backends
+    if card.platform == "rocm" and (variables.vllm_rocm_use_aiter or settings.has_connector):
+        backends = rocm.as_switched(backends, variables, connected=settings.has_connector)
+    if settings.decode_context_parallel_size > 1:
+        from kvbudget_vllm import _context_parallel
+
+        _context_parallel.check(model, settings, variables, card)
+        backends = _context_parallel.backends(backends)
+    return release if backends is release.backends else attrs.evolve(release, backends=backends)

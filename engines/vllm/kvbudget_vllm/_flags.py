@@ -1,14 +1,23 @@
 """The command line of `vllm serve`, from a release's table of flags."""
 
+import argparse
 import functools
 from collections import UserDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import attrs
 
 from kvbudget import InputError
-from kvbudget.planning.toolkit import Flags, Harmless, flag, opposite_flags
+from kvbudget.planning.toolkit import (
+    Flags,
+    Harmless,
+    ServeCommand,
+    flag,
+    opposite_flags,
+    pasted_words,
+)
+from kvbudget_vllm._former_flags import as_flags, modernized
 from kvbudget_vllm._options import Options
 from kvbudget_vllm._settings import Settings
 
@@ -45,7 +54,10 @@ _SPELLINGS = {
 MODELLED = frozenset(
     {*(flag(field.name)[2:] for field in attrs.fields(Settings)), "cudagraph-capture-sizes"}
 )
-_OUR_OWN = {"kv_tokens"}
+_OUR_OWN = {"dropped_flags", "kv_tokens"}
+_SEVERAL_NAMES = ("--cpu-offload-params", "--kv-cache-dtype-skip-layers", "--lora-target-modules")
+# NVIDIA Dynamo's worker takes these beside vLLM's.
+_OF_DYNAMO = ("--dyn-default-thinking-mode", "--dyn-reasoning-parser", "--dyn-tool-call-parser")
 
 
 class _Deferred(UserDict[str, _Value]):
@@ -59,8 +71,28 @@ class _Deferred(UserDict[str, _Value]):
         return self._make()
 
 
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class _Flags(Flags):
+    """Also reads the flags that the release has dropped, and passes their names on for a note."""
+
+    table: Options
+
+    def parse(self, parser: argparse.ArgumentParser, words: Sequence[str]) -> ServeCommand:
+        words, dropped = modernized(pasted_words(words), self.table)
+        joined = []
+        for each in as_flags(words):
+            several = each.name in _SEVERAL_NAMES
+            joined += [each.typed] * bool(each.typed)
+            joined += [",".join(each.values)] if several else each.values
+        command = super().parse(parser, joined)
+        if dropped:
+            command.settings["dropped_flags"] = tuple(dict.fromkeys(dropped))
+        return command
+
+
 def command_line(table: Options, release_name: str) -> Flags:
-    return Flags(
+    return _Flags(
+        table=table,
         settings=Settings,
         launchers=("vllm serve", "-m vllm.entrypoints.openai.api_server"),
         spellings=_SPELLINGS,
@@ -73,7 +105,7 @@ def command_line(table: Options, release_name: str) -> Flags:
 
 def _harmless(table: Options) -> dict[str, Harmless]:
     """A harmless flag that the release has dropped is still ignored."""
-    harmless = {}
+    harmless = dict.fromkeys(_OF_DYNAMO, Harmless())
     for name, (nargs, feature, neutral, _) in table.unmodelled(MODELLED).items():
         forms = opposite_flags(f"--{name}") if nargs == 0 else []
         if neutral or not feature:
@@ -90,7 +122,6 @@ def _reasons(table: Options) -> dict[str, str]:
     }
     return reasons | {
         "--config ": "--config files are not read; pass their settings as flags",
-        "--rope-": "vLLM no longer has {}; pass its value in --hf-overrides",
     }
 
 

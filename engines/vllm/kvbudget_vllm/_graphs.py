@@ -20,7 +20,12 @@ _MODES = {"0": False, "NONE": False, "3": True, "VLLM_COMPILE": True}
 _GRAPH_MODES = ("NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE")
 _GRAPHS_AT_LEVEL = {"0": "NONE", "1": "PIECEWISE"}
 # These choose among kernels, whose differences lie within the estimates' ranges.
-_IGNORED = {"cache_dir", "compile_sizes", "custom_ops", "pass_config"}
+_IGNORED = {
+    *("cache_dir", "compile_cache_save_format", "compile_ranges_endpoints", "compile_sizes"),
+    *("cudagraph_copy_inputs", "cudagraph_num_of_warmups", "cudagraph_specialize_lora"),
+    *("custom_ops", "debug_dump_path", "fast_moe_cold_start", "inductor_compile_config"),
+    *("pass_config", "splitting_ops", "use_inductor_graph_partition"),
+}
 
 
 class Compilation(NamedTuple):
@@ -42,7 +47,8 @@ def choose_compilation(
 ) -> Compilation:
     chosen = Config(settings.compilation_config or {}, name="--compilation-config")
     level = settings.optimization_level
-    mode = chosen.get("mode")
+    modes = chosen.get("mode"), chosen.get("level")  # The second is its former name.
+    mode = next((each for each in modes if each is not None), None)
     compiles = level != "0" if mode is None else _MODES.get(str(mode).upper())
     graphs = chosen.text("cudagraph_mode").upper()
     graphs = graphs or _GRAPHS_AT_LEVEL.get(level, "FULL_AND_PIECEWISE")

@@ -36,10 +36,6 @@ def choose_parallel(
 ) -> Parallel:
     if settings.enable_expert_parallel and not model.has(Experts):
         raise InputError("this model has no experts; drop --enable-expert-parallel")
-    if settings.data_parallel_size > 1 and model.has(Experts):
-        raise UnsupportedError(
-            "--data-parallel-size spreads experts over the replicas, which is not modelled"
-        )
     if settings.pipeline_parallel_size > 1 and any(
         isinstance(part, Attention) and part.borrows_cache for part in model.parts
     ):
@@ -49,6 +45,7 @@ def choose_parallel(
     split = Split(
         ranks=ranks,
         tower_ranks=ranks if model.tower and not whole else 1,
+        expert_replicas=settings.data_parallel_size if model.has(Experts) else 1,
         expert_parallel=settings.enable_expert_parallel,
         expert_tile=expert_tile,
         vocab_multiple=_VOCAB_MULTIPLE,

@@ -16,6 +16,7 @@ from kvbudget.planning.toolkit import (
     known,
 )
 from kvbudget_vllm import _estimates
+from kvbudget_vllm._allowances import Worker, allowances_of, with_allowances
 from kvbudget_vllm._features import Features
 from kvbudget_vllm._graphs import compiling_is_charged, estimate_graph_memory
 from kvbudget_vllm._paging.pool import BlockCost
@@ -34,6 +35,7 @@ class Rank(NamedTuple):
     startup: Startup
     cost: BlockCost
     memory: Memory
+    notes: tuple[str, ...]
 
     @property
     def ceiling(self) -> Figure:
@@ -106,13 +108,15 @@ def size_rank(
         fragment_bytes=startup.fragment_bytes,
         unused_bytes=startup.unused_bytes,
     )
+    allowances = allowances_of(Worker(request, settings, features, layers))
+    estimates = with_allowances(estimates, allowances)
     taken = None if cache_bytes is None else cost.budget_bytes(cache_bytes)
     memory = divide_card(request, estimates, sizing.rule, sizing.utilization, taken)
     if cost.usable_share < 1:
         memory = _with_unshared_groups(memory, cost, cache_bytes)
     if not sizing.extensible:
         memory = _with_unseen_errors(memory)
-    return Rank(startup, cost, memory)
+    return Rank(startup, cost, memory, tuple(each.note for each in allowances if each.note))
 
 
 def _with_unshared_groups(memory: Memory, cost: BlockCost, cache_bytes: int | None) -> Memory:
@@ -178,7 +182,7 @@ def _work(
     charged = compiles and first
     charged = charged and compiling_is_charged(features.variables, release, cold=request.cold)
     token_counts = 4 * batch.sequences * model.vocab * (last and release.charges_token_counts)
-    return Work(
+    work = Work(
         allocator=request.card.allocator,
         tensors=tensors,
         buffer_bytes=model.rotary_elements * element_bytes + token_counts,
@@ -194,7 +198,13 @@ def _work(
         compiles=compiles,
         warms_up=warms_up,
         compiled_embedding_bytes=rows * model.embedding_width * element_bytes if charged else 0,
+        expert_batches=split.expert_replicas,
     )
+    if features.speculation and last:
+        from kvbudget_vllm._speculation.memory import speculating
+
+        return speculating(work, features.speculation, split)
+    return work
 
 
 def _from_profile(

@@ -70,6 +70,12 @@ def stages_agree_on_layout(features: "Features", settings: Settings) -> str | No
     return None
 
 
+def rounded_state_is_half(features: "Features", settings: Settings) -> str | None:
+    if settings.enable_mamba_cache_stochastic_rounding and features.dtypes.state != "float16":
+        return "stochastic rounding needs a float16 state; pass --mamba-ssm-cache-dtype float16"
+    return None
+
+
 def experts_take_the_dtype(features: "Features", settings: Settings) -> str | None:
     """Data-centre Blackwell's expert kernel is chosen whatever the dtype, and has only one."""
     model = features.model

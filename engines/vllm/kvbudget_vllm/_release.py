@@ -84,6 +84,10 @@ class Release:
     checkpoints_delta_nets: Callable[[Card, GatedDeltaNet], bool] | None
     # Whether a stage with no attention layer still gets the block size that recurrent layers need.
     aligns_all_stages: bool
+    # Whether a draft has its own rules: for its windows, and for its pages beside recurrent layers.
+    drafts_apart: bool = False
+    # Whether a recurrent layer keeps one more state under decode context parallelism.
+    holds_dealt_states: bool = False
 
     def on(self, card: Card) -> "Release":
         return _varied(self, card.platform, card.architecture)

@@ -6,13 +6,14 @@ from kvbudget import MiB, format_size
 from kvbudget.planning import Memory, Request
 from kvbudget.planning.toolkit import profile_warnings
 from kvbudget_vllm._checks import may_lack_blocks_for_graphs
+from kvbudget_vllm._former_flags import dropped_forms
 from kvbudget_vllm._planner import Outcome
 from kvbudget_vllm._release import Release
 from kvbudget_vllm._variables import unread_variables
 
 
 def notes(request: Request, release: Release, outcome: Outcome) -> Iterator[str]:
-    plan, settings, features, _, (startup, cost, _) = outcome
+    plan, settings, features, _, (startup, cost, _, own_notes) = outcome
     model, dtypes = features.model, features.dtypes
     if not (settings.max_num_seqs and settings.max_num_batched_tokens):
         entry = "LLM()" if request.offline else "the server"
@@ -55,6 +56,16 @@ def notes(request: Request, release: Release, outcome: Outcome) -> Iterator[str]
         yield (
             f"{release.name} gives each layer a buffer of its own, so only {cost.usable_share:.0%} "
             "of the budget counts as cache. The rest is shown as non-torch memory."
+        )
+    yield from own_notes
+    if settings.max_model_len != -1 and features.speculation:
+        length = features.context.length
+        if length == features.speculation.longest_context != settings.max_model_len:
+            yield f"The draft's positions end at {length:,}, so vLLM shortens the context to that."
+    if dropped := dropped_forms(settings):
+        yield (
+            f"{release.name} would reject {', '.join(dropped)}; the plan follows what that meant "
+            "in earlier releases."
         )
     if unread := unread_variables(request.environment, release.variables):
         yield f"{release.name} does not read {', '.join(unread)}."

@@ -16,6 +16,7 @@ from kvbudget_vllm._tensors import Logits, Sampler, held, load, plain_sampler, s
 
 # The fake has far more memory than any card, so that a shortfall is measured rather than raised.
 _ROOM_BYTES = 1 << 48
+_VERIFIED_CHUNK_BYTES = 1 << 30
 
 
 class Encoding(NamedTuple):
@@ -32,7 +33,9 @@ class Work(NamedTuple):
     ``tensors`` are loaded for good. A batch of ``tokens`` passes through one of each sort of
     ``shards``, with ``context_tokens`` expanded beside it. The last stage has ``logits`` to sample,
     and ``prompt_logits`` in a warm-up that sizes the cache. ``compiled_embedding_bytes`` is set
-    where compiling counts towards the peak.
+    where compiling counts towards the peak. Experts work on ``expert_batches`` replicas' tokens at
+    once. With speculation, a draft reads ``kept_states`` of each token, and the warm-up verifies
+    ``verified_rows`` of logits.
     """
 
     allocator: str | None
@@ -50,6 +53,9 @@ class Work(NamedTuple):
     compiles: bool
     warms_up: bool
     compiled_embedding_bytes: int
+    expert_batches: int = 1
+    kept_states: int = 0
+    verified_rows: int = 0
 
 
 class Startup(NamedTuple):
@@ -66,6 +72,14 @@ class Startup(NamedTuple):
     transient_bytes: int
     fragment_bytes: int = 0
     compile_bytes: int = 0
+
+
+def _verify(device: Any, logits: Logits) -> None:
+    """The rejection sampler widens the logits in chunks."""
+    plain_sampler(device, logits)
+    spike(
+        device, logits.nbytes, min(_VERIFIED_CHUNK_BYTES, logits._replace(element_bytes=4).nbytes)
+    )
 
 
 def read_profile(measured: Profile, parameter_bytes: int) -> Startup:
@@ -117,7 +131,7 @@ class _Rank:
     def _profile_run(self) -> None:
         work, device = self._work, self._device
         for width in max((shard.workspaces for shard in work.shards), key=sum):
-            device.allocate(width * self._column_bytes)
+            device.allocate(width * self._column_bytes * work.expert_batches)
         with watch_peaks(device) as warm:
             with held(device, self._encode()):
                 self._batch(None)
@@ -142,12 +156,14 @@ class _Rank:
 
     def _batch(self, prompt_logits: Logits | None) -> None:
         work, device = self._work, self._device
-        with held(device, self._hidden_bytes):
+        with held(device, *[self._hidden_bytes] * (1 + work.kept_states)):
             self._forward()
             if work.logits:
                 work.sampler(device, work.logits)
             if prompt_logits:
                 plain_sampler(device, prompt_logits)
+            if prompt_logits and work.verified_rows:
+                _verify(device, prompt_logits._replace(rows=work.verified_rows))
 
     def _forward(self) -> None:
         """Besides the hidden states there is a residual, and an unfused norm's output."""

@@ -46,6 +46,14 @@ class Variables:
     vllm_use_breakable_cudagraph: bool | None = setting(_switch, "graphs without compiling")
     vllm_use_aot_compile: bool | None = setting(_one, "compile before the profile run")
     vllm_disable_compile_cache: bool = setting(_switch, "compile at every start", False)
+    vllm_rocm_use_aiter: bool = setting(_word, "AMD's own kernels", False)
+    vllm_rocm_use_aiter_mha: bool = setting(_word, "those for attention", True)
+    vllm_rocm_use_aiter_mla: bool = setting(_word, "those for latent attention", True)
+    vllm_rocm_quick_reduce_quantization: str = setting(str, "turns quick all-reduce on", "NONE")
+    vllm_rocm_quick_reduce_max_size_bytes_mb: int | None = setting(_number, "half its buffer")
+    vllm_deepep_buffer_size_mb: int = setting(_number, "each of DeepEP's buffers", 1024)
+    vllm_dcp_q_replicate: bool = setting(_switch, "as --dcp-q-replicate", False)
+    vllm_weight_offloading_disable_uva: bool = setting(_switch, "copy layers back to run", False)
     ascend_launch_blocking: bool = setting(_one, "run each operator to its end", False)
     hccl_buffsize: int | None = setting(_number, "half a communicator's buffers, in MiB")
 
@@ -64,12 +72,14 @@ def read_variables(environment: Mapping[str, str], table: Options, platform: str
     values: dict[str, Any] = {}
     for name in filter(table.has, environment):
         text = environment[name]
+        if platform != "rocm" and name.startswith("VLLM_ROCM_"):
+            continue
         if name in _READERS:
             try:
                 values[name.lower()] = _READERS[name](text)
             except InputError as error:
                 raise InputError(f"{name} {error}; change or unset it") from None
-        elif platform == "rocm" or not name.startswith("VLLM_ROCM_"):
+        else:
             _check_harmless(name, text.strip(), _unmodelled(table)[name])
     return Variables(**values)
 

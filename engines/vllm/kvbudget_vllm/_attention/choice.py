@@ -19,7 +19,8 @@ from kvbudget_vllm._settings import Settings
 class Kernels(NamedTuple):
     """``blocks`` are those that each attention part's backend takes.
 
-    ``fault`` says how a chosen backend fails once it runs.
+    ``fault`` says how a chosen backend fails once it runs. ``classes`` has the blocks of each
+    backend, apart for chunked layers.
     """
 
     names: tuple[str, ...]
@@ -28,6 +29,7 @@ class Kernels(NamedTuple):
     workspace_bytes: int
     own_layouts: bool
     fault: str | None
+    classes: tuple[tuple[tuple[str, bool], Blocks], ...]
 
     def blocks_of(self, part: object) -> Blocks:
         return dict(self.blocks).get(part, Blocks())
@@ -65,6 +67,20 @@ def choose_kernels(
         workspace_bytes=max(row.workspace_bytes(layer, workspace) for layer, row in chosen.items()),
         fault=next(faults, None),
         own_layouts=any(row.own_layouts(layer) for layer, row in chosen.items()),
+        classes=tuple(classes.items()),
+    )
+
+
+def beside_draft(target: Kernels, draft: Kernels, settings: Settings, release: Release) -> Kernels:
+    """A draft's backends have their say in the block size."""
+    classes = dict(draft.classes) | dict(target.classes)
+    settled = settings.block_size or release.block_size_is_forced or classes == dict(target.classes)
+    usual = target.block_size if settled else _usual_block_size(list(classes.values()), release)
+    return target._replace(
+        names=tuple(dict.fromkeys(target.names + draft.names)),
+        block_size=usual,
+        workspace_bytes=max(target.workspace_bytes, draft.workspace_bytes),
+        fault=target.fault or draft.fault,
     )
 
 

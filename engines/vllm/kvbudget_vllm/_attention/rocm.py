@@ -1,9 +1,10 @@
-"""The backends of vLLM on ROCm, as 0.33 has them, with AITER installed but not switched on."""
+"""The backends of vLLM on ROCm, as 0.33 has them, with AITER installed."""
 
 from collections.abc import Sequence
 
 from kvbudget_vllm._attention import cuda
 from kvbudget_vllm._attention.backend import FP8, Backend, Backends, Blocks, Layer, always
+from kvbudget_vllm._variables import Variables
 
 _WITH_AITER = ("gfx942", "gfx950", "gfx1250")
 
@@ -25,6 +26,25 @@ _UNIFIED = Backend(
 )
 
 
+def _on_instinct(layer: Layer) -> str | None:
+    return None if layer.architecture in _WITH_AITER else "does not run on this card"
+
+
+_FLASH = _UNIFIED._replace(
+    name="rocm_aiter_fa",
+    head_sizes=(64, 128, 256),
+    limits=[_on_instinct],
+    blocks=lambda layer: Blocks((16, 32), exact=True),
+)
+_AITER_MLA = Backend(
+    "rocm_aiter_mla",
+    latent=True,
+    caches=NATIVE.caches,
+    limits=[_on_instinct],
+    blocks=lambda layer: Blocks((1,)),
+)
+
+
 def order(layer: Layer) -> Sequence[str]:
     if layer.named_backend == _UNIFIED.name:  # It also takes values narrower than the keys.
         return [_UNIFIED.name]
@@ -42,8 +62,29 @@ def triton_first_on_radeon(layer: Layer) -> Sequence[str]:
     return usual[::-1] if swaps else usual
 
 
+def as_switched(backends: Backends, variables: Variables, *, connected: bool) -> Backends:
+    """Put AITER's backends in their places, and take ROCm's own away from a cache connector."""
+    aiter = variables.vllm_rocm_use_aiter
+
+    def switched(layer: Layer) -> Sequence[str]:
+        usual = list(backends.order(layer))
+        if layer.named_backend != "auto":
+            return usual
+        if usual == ["triton_mla"] and aiter and variables.vllm_rocm_use_aiter_mla:
+            return _AITER_MLA.name, *usual
+        if _UNIFIED.name in usual and aiter and variables.vllm_rocm_use_aiter_mha:
+            usual.insert(usual.index(_UNIFIED.name), _FLASH.name)
+        return usual
+
+    native = NATIVE._replace(limits=[lambda layer: "does not serve a cache connector"] * connected)
+    return backends._replace(order=switched).with_rows(native)
+
+
 BACKENDS = Backends({}, order).with_rows(
     NATIVE,
+    _FLASH,
+    _AITER_MLA,
+    _AITER_MLA._replace(name="rocm_aiter_triton_mla"),
     _UNIFIED,
     cuda.TRITON._replace(faults=()),
     cuda.TRITON_UNEQUAL,

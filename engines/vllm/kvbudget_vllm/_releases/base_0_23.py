@@ -18,65 +18,69 @@ _FLAGS = Options(
         allowed-local-media-path allowed-media-domains/+ allowed-methods allowed-origins api-key/+
         api-server-count calculate-kv-scales/0 chat-template chat-template-content-format
         code-revision cohere-is-reasoning-model/0 collect-detailed-traces/+
-        cpu-distributed-timeout-seconds cudagraph-metrics/0 custom-histogram-buckets
-        data-parallel-address data-parallel-backend data-parallel-external-lb/0
-        data-parallel-hybrid-lb/0 data-parallel-multi-port-external-lb/0 data-parallel-rank
-        data-parallel-rpc-port data-parallel-start-rank data-parallel-supervisor-port
-        dbo-decode-token-threshold dbo-prefill-token-threshold default-chat-template-kwargs
-        device-ids disable-access-log-for-endpoints disable-cascade-attn/0
-        disable-custom-all-reduce/0 disable-fastapi-docs/0 disable-frontend-multiprocessing/0
-        disable-log-stats/0 disable-mm-preprocessor-cache/0 disable-nccl-for-dp-synchronization/0
+        cp-kv-cache-interleave-size cpu-distributed-timeout-seconds cudagraph-metrics/0
+        custom-histogram-buckets data-parallel-address data-parallel-backend
+        data-parallel-external-lb/0 data-parallel-hybrid-lb/0 data-parallel-multi-port-external-lb/0
+        data-parallel-rank data-parallel-rpc-port data-parallel-start-rank
+        data-parallel-supervisor-port dbo-decode-token-threshold dbo-prefill-token-threshold
+        dcp-comm-backend dcp-kv-cache-interleave-size default-chat-template-kwargs device-ids
+        disable-access-log-for-endpoints disable-async-output-proc/0 disable-cascade-attn/0
+        disable-fastapi-docs/0 disable-frontend-multiprocessing/0 disable-log-stats/0
+        disable-mm-preprocessor-cache/0 disable-nccl-for-dp-synchronization/0
         disable-uvicorn-access-log/0 distributed-executor-backend distributed-timeout-seconds
         download-dir dp-supervisor-probe-failure-threshold dp-supervisor-probe-interval-s
-        dp-supervisor-probe-timeout-s enable-auto-tool-choice/0 enable-cumem-allocator/0
-        enable-ep-weight-filter/0 enable-flashinfer-autotune/0 enable-force-include-usage/0
-        enable-layerwise-nvtx-tracing/0 enable-log-deltas/0 enable-log-outputs/0
-        enable-log-requests/0 enable-logging-iteration-details/0 enable-mfu-metrics/0
-        enable-offline-docs/0 enable-per-request-metrics/0 enable-prompt-tokens-details/0
-        enable-reasoning/0 enable-request-id-headers/0 enable-server-load-tracking/0
-        enable-sleep-mode/0 enable-ssl-refresh/0 enable-tokenizer-info-endpoint/0
-        exclude-tools-when-tool-choice-none/0 expert-placement-strategy fail-on-environ-validation/0
-        fingerprint-mode fingerprint-value generation-config grpc/0 grpc-port
-        guided-decoding-backend h11-max-header-count h11-max-incomplete-event-size headless/0
-        hf-token/? host ignore-patterns/+ interleave-mm-strings/0 io-processor-plugin ir-op-priority
-        kv-cache-metrics/0 kv-cache-metrics-sample kv-events-config log-config-file
-        log-error-stack/0 log-level logging-config logprobs-mode mamba-cache-mode master-addr
-        master-port max-cpu-loras max-log-len max-long-partial-prefills max-num-partial-prefills
-        max-num-queued-reqs max-num-queued-tokens max-parallel-loading-workers max-tokenize-tokens
-        middleware mm-encoder-fp8-scale-path mm-encoder-fp8-scale-save-margin
-        mm-encoder-fp8-scale-save-path mm-hasher-algorithm mm-processor-cache-gb
-        mm-processor-cache-type mm-shm-cache-max-object-size-mb model-loader-extra-config node-rank
-        numa-bind/0 numa-bind-cpus/+ numa-bind-nodes/+ otlp-traces-endpoint
-        override-generation-config port prefix-caching-hash-algo profiler-config
+        dp-supervisor-probe-timeout-s enable-auto-tool-choice/0 enable-ep-weight-filter/0
+        enable-flashinfer-autotune/0 enable-force-include-usage/0 enable-layerwise-nvtx-tracing/0
+        enable-log-deltas/0 enable-log-outputs/0 enable-log-requests/0
+        enable-logging-iteration-details/0 enable-mfu-metrics/0 enable-offline-docs/0
+        enable-per-request-metrics/0 enable-prompt-tokens-details/0 enable-reasoning/0
+        enable-request-id-headers/0 enable-server-load-tracking/0 enable-sleep-mode/0
+        enable-ssl-refresh/0 enable-tokenizer-info-endpoint/0 exclude-tools-when-tool-choice-none/0
+        expert-placement-strategy fail-on-environ-validation/0 fingerprint-mode fingerprint-value
+        generation-config grpc-port grpc/0 guided-decoding-backend h11-max-header-count
+        h11-max-incomplete-event-size headless/0 hf-token/? host ignore-patterns/+
+        interleave-mm-strings/0 io-processor-plugin ir-op-priority kv-cache-metrics-sample
+        kv-cache-metrics/0 kv-events-config log-config-file log-error-stack/0 log-level
+        logging-config logprobs-mode lora-dtype lora-modules/+ mamba-cache-mode
+        mamba-cache-philox-rounds master-addr master-port max-cpu-loras max-log-len
+        max-long-partial-prefills max-num-partial-prefills max-num-queued-reqs max-num-queued-tokens
+        max-parallel-loading-workers max-seq-len-to-capture max-tokenize-tokens middleware
+        mm-encoder-fp8-scale-path mm-encoder-fp8-scale-save-margin mm-encoder-fp8-scale-save-path
+        mm-hasher-algorithm mm-processor-cache-gb mm-processor-cache-type
+        mm-shm-cache-max-object-size-mb model-loader-extra-config multi-step-stream-outputs/0
+        node-rank num-lookahead-slots num-scheduler-steps numa-bind-cpus/+ numa-bind-nodes/+
+        numa-bind/0 offload-num-in-group offload-params/+ offload-prefetch-step otlp-traces-endpoint
+        override-generation-config port preemption-mode prefix-caching-hash-algo profiler-config
         pt-load-map-location ray-workers-use-nsight/0 reasoning-config reasoning-effort-map
         reasoning-parser reasoning-parser-plugin renderer-num-workers response-role
         return-tokens-as-token-ids/0 root-path safetensors-load-strategy
         safetensors-prefetch-block-size safetensors-prefetch-num-threads scheduler-cls
-        scheduler-reserve-full-isl/0 scheduling-policy seed served-model-name/+
-        show-hidden-metrics-for-version shuffle-safetensors-files/0 shutdown-timeout
-        skip-tokenizer-init/0 sse-keep-alive-interval ssl-ca-certs ssl-cert-reqs ssl-certfile
-        ssl-ciphers ssl-keyfile stream-interval structured-outputs-config swap-space tokenizer
-        tokenizer-mode tokenizer-revision tokens-only/0 tool-call-parser tool-parser-plugin
-        tool-server tool-strict-level trust-remote-code/0 trust-request-chat-template/0
-        trust-request-mm-kwargs/0 uds use-fp64-gumbel/0 use-tqdm-on-load/0 uvicorn-log-level
-        watchdog-config worker-extension-cls""",
+        scheduler-delay-factor scheduler-reserve-full-isl/0 scheduling-policy seed
+        served-model-name/+ show-hidden-metrics-for-version shuffle-safetensors-files/0
+        shutdown-timeout skip-tokenizer-init/0 specialize-active-lora/0 sse-keep-alive-interval
+        ssl-ca-certs ssl-cert-reqs ssl-certfile ssl-ciphers ssl-keyfile stream-interval
+        structured-outputs-config swap-space tokenizer tokenizer-mode tokenizer-pool-size
+        tokenizer-revision tokens-only/0 tool-call-parser tool-parser-plugin tool-server
+        tool-strict-level trust-remote-code/0 trust-request-chat-template/0
+        trust-request-mm-kwargs/0 uds use-fp64-gumbel/0 use-tqdm-on-load/0 use-v2-block-manager/0
+        uvicorn-log-level watchdog-config worker-extension-cls""",
     features={
         "the size of the cache": """gpu-memory-utilization kv-cache-memory-bytes
             num-gpu-blocks-override""",
         "the batch": """max-model-len max-num-seqs max-num-batched-tokens enable-chunked-prefill/0
             async-scheduling/0 performance-mode long-prefill-token-threshold""",
         "parallelism": """tensor-parallel-size pipeline-parallel-size data-parallel-size
-            data-parallel-size-local enable-expert-parallel/0 nnodes""",
+            data-parallel-size-local enable-expert-parallel/0 nnodes disable-custom-all-reduce/0""",
         "the cache's layout": """kv-cache-dtype block-size enable-prefix-caching/0
             disable-sliding-window/0 disable-hybrid-kv-cache-manager/0 kv-cache-dtype-skip-layers/+
             kv-sharing-fast-prefill/0""",
         "recurrent state": "mamba-cache-dtype mamba-ssm-cache-dtype mamba-block-size",
-        "other recurrent kernels": """mamba-backend=(?i:triton) gdn-prefill-backend=auto
-            enable-mamba-cache-stochastic-rounding/0 mamba-cache-philox-rounds~""",
+        "other recurrent kernels": """mamba-backend gdn-prefill-backend=auto
+            enable-mamba-cache-stochastic-rounding/0""",
         "graphs": """enforce-eager/0 max-cudagraph-capture-size cudagraph-capture-sizes/+
             optimization-level compilation-config""",
         "other attention kernels": "attention-backend attention-config override-attention-dtype",
-        "other kernels": "moe-backend linear-backend=auto kernel-config",
+        "other kernels": "moe-backend linear-backend kernel-config",
         "other weights": """dtype quantization allow-deprecated-quantization/0 hf-overrides revision
             config-format load-format quantization-config hf-config-path""",
         "another implementation": "model-impl=auto worker-cls=auto logits-processors/+ config",
@@ -91,26 +95,26 @@ _FLAGS = Options(
             mm-tensor-ipc=direct_rpc disable-chunked-mm-input/0""",
         "decoding video on the card": "media-io-kwargs=(?!.*pynvvideocodec).*",
         "speculative decoding": "speculative-config spec-method spec-model spec-tokens",
-        "LoRA": """enable-lora/0 enable-tower-connector-lora/0 default-mm-loras lora-modules/+~
-            max-loras~ max-lora-rank~ lora-dtype~ fully-sharded-loras/0~ lora-target-modules/+~
-            specialize-active-lora/0~ enable-mixed-moe-lora-format/0~""",
-        "offloading": r"""cpu-offload-gb=0\.?0* offload-group-size=0 offload-backend~
-            cpu-offload-params/+~ offload-num-in-group~ offload-prefetch-step~ offload-params/+~""",
-        "context parallelism": """decode-context-parallel-size=1 prefill-context-parallel-size=1
-            dcp-comm-backend~ dcp-kv-cache-interleave-size~ cp-kv-cache-interleave-size~""",
-        "experts over replicas": """all2all-backend=auto|allgather_reducescatter enable-dbo/0
+        "LoRA": """enable-lora/0 enable-tower-connector-lora/0 default-mm-loras max-loras
+            max-lora-rank fully-sharded-loras/0 lora-target-modules/+
+            enable-mixed-moe-lora-format/0""",
+        "offloading": "cpu-offload-gb offload-group-size=0 offload-backend cpu-offload-params/+",
+        "context parallelism": "decode-context-parallel-size prefill-context-parallel-size=1",
+        "experts over replicas": """all2all-backend enable-dbo/0
             ubatch-size=0 enable-elastic-ep/0""",
-        "expert load balancing": "enable-eplb/0 eplb-config~",
+        "expert load balancing": "enable-eplb/0 eplb-config",
         "a cache connector": """kv-transfer-config ec-transfer-config kv-offloading-size
-            kv-offloading-backend~""",
+            kv-offloading-backend enable-cumem-allocator/0""",
         "weight transfer": "weight-transfer-config",
     },
-    drops="""cohere-is-reasoning-model custom-histogram-buckets device-ids
+    drops="""cohere-is-reasoning-model custom-histogram-buckets device-ids disable-async-output-proc
         disable-frontend-multiprocessing disable-mm-preprocessor-cache enable-per-request-metrics
         enable-reasoning grpc-port guided-decoding-backend log-level logging-config
-        max-num-queued-reqs max-num-queued-tokens max-tokenize-tokens mm-hasher-algorithm
-        reasoning-effort-map shuffle-safetensors-files sse-keep-alive-interval swap-space task
-        tool-strict-level trust-request-mm-kwargs watchdog-config""",
+        max-num-queued-reqs max-num-queued-tokens max-seq-len-to-capture max-tokenize-tokens
+        mm-hasher-algorithm multi-step-stream-outputs num-lookahead-slots num-scheduler-steps
+        preemption-mode reasoning-effort-map scheduler-delay-factor shuffle-safetensors-files
+        sse-keep-alive-interval swap-space task tokenizer-pool-size tool-strict-level
+        trust-request-mm-kwargs use-v2-block-manager watchdog-config""",
 )
 _VARIABLES = Options(
     harmless="""CMAKE_BUILD_TYPE CUDA_HOME CUDA_VISIBLE_DEVICES K_SCALE_CONSTANT LD_LIBRARY_PATH
@@ -125,9 +129,10 @@ _VARIABLES = Options(
         VLLM_CPU_OMP_THREADS_BIND VLLM_CPU_SGL_KERNEL VLLM_CPU_SIM_MULTI_NUMA VLLM_CUDART_SO_PATH
         VLLM_CUDA_COMPATIBILITY_PATH VLLM_CUSTOM_SCOPES_FOR_PROFILING VLLM_DBO_COMM_SMS
         VLLM_DEBUG_DUMP_PATH VLLM_DEBUG_LOG_API_SERVER_RESPONSE VLLM_DEBUG_MFU_METRICS
-        VLLM_DEBUG_WORKSPACE VLLM_DEEPEP_HIGH_THROUGHPUT_FORCE_INTRA_NODE
-        VLLM_DEEPEP_LOW_LATENCY_USE_MNNVL VLLM_DEEP_GEMM_WARMUP VLLM_DISABLE_LOG_LOGO
-        VLLM_DISABLE_PYNCCL VLLM_DISABLE_REQUEST_ID_RANDOMIZATION VLLM_DISABLE_SHARED_EXPERTS_STREAM
+        VLLM_DEBUG_WORKSPACE VLLM_DEEPEPLL_NVFP4_DISPATCH
+        VLLM_DEEPEP_HIGH_THROUGHPUT_FORCE_INTRA_NODE VLLM_DEEPEP_LOW_LATENCY_USE_MNNVL
+        VLLM_DEEP_GEMM_WARMUP VLLM_DISABLE_LOG_LOGO VLLM_DISABLE_PYNCCL
+        VLLM_DISABLE_REQUEST_ID_RANDOMIZATION VLLM_DISABLE_SHARED_EXPERTS_STREAM
         VLLM_DISTRIBUTED_USE_SPLIT_GROUP VLLM_DIST_IDENT VLLM_DOCKER_BUILD_CONTEXT VLLM_DO_NOT_TRACK
         VLLM_DP_MASTER_IP VLLM_DP_MASTER_PORT VLLM_DP_RANK VLLM_DP_RANK_LOCAL
         VLLM_ELASTIC_EP_DRAIN_REQUESTS VLLM_ENABLE_CUDAGRAPH_GC VLLM_ENABLE_CUDA_COMPATIBILITY
@@ -155,21 +160,27 @@ _VARIABLES = Options(
         VLLM_MOONCAKE_DISK_STAGING_USABLE_RATIO VLLM_MOONCAKE_STORE_TIER_LOG
         VLLM_MQ_MAX_CHUNK_BYTES_MB VLLM_MSGPACK_ZERO_COPY_THRESHOLD
         VLLM_MULTI_STREAM_GEMM_TOKEN_THRESHOLD VLLM_MXFP4_USE_MARLIN VLLM_NCCL_INCLUDE_PATH
-        VLLM_NCCL_SO_PATH VLLM_NIC_SELECTION_VARS VLLM_NIXL_SIDE_CHANNEL_HOST
-        VLLM_NIXL_SIDE_CHANNEL_PORT VLLM_NO_USAGE_STATS VLLM_NVFP4_GEMM_BACKEND
-        VLLM_NVTX_SCOPES_FOR_PROFILING VLLM_OBJECT_STORAGE_SHM_BUFFER_NAME VLLM_PATTERN_MATCH_DEBUG
-        VLLM_PLUGINS VLLM_PORT VLLM_PREFIX_CACHE_RETENTION_INTERVAL VLLM_PROCESS_NAME_PREFIX
-        VLLM_RANDOMIZE_DP_DUMMY_INPUTS VLLM_RAY_BUNDLE_INDICES VLLM_RAY_DP_PACK_STRATEGY
-        VLLM_RAY_DP_PLACEMENT_NODE_IPS VLLM_RAY_EXTRA_ENV_VARS_TO_COPY
+        VLLM_NCCL_SO_PATH VLLM_NIC_SELECTION_VARS VLLM_NIXL_EP_MAX_NUM_RANKS
+        VLLM_NIXL_SIDE_CHANNEL_HOST VLLM_NIXL_SIDE_CHANNEL_PORT VLLM_NO_USAGE_STATS
+        VLLM_NVFP4_GEMM_BACKEND VLLM_NVTX_SCOPES_FOR_PROFILING VLLM_OBJECT_STORAGE_SHM_BUFFER_NAME
+        VLLM_PATTERN_MATCH_DEBUG VLLM_PLUGINS VLLM_PORT VLLM_PREFIX_CACHE_RETENTION_INTERVAL
+        VLLM_PROCESS_NAME_PREFIX VLLM_RANDOMIZE_DP_DUMMY_INPUTS VLLM_RAY_BUNDLE_INDICES
+        VLLM_RAY_DP_PACK_STRATEGY VLLM_RAY_DP_PLACEMENT_NODE_IPS VLLM_RAY_EXTRA_ENV_VARS_TO_COPY
         VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY VLLM_RAY_PER_WORKER_GPUS
-        VLLM_RINGBUFFER_WARNING_INTERVAL VLLM_ROCM_FP8_MFMA_PAGE_ATTN VLLM_ROCM_FP8_PADDING
-        VLLM_ROCM_MOE_PADDING VLLM_ROCM_QUICK_REDUCE_CAST_BF16_TO_FP16
-        VLLM_ROCM_QUICK_REDUCE_MIN_SIZE_BYTES_MB VLLM_ROCM_QUICK_REDUCE_QUANTIZATION_MIN_SIZE_KB
-        VLLM_ROCM_SLEEP_MEM_CHUNK_SIZE VLLM_ROCM_USE_SKINNY_GEMM VLLM_RPC_BASE_PATH
-        VLLM_RUST_FRONTEND_PATH VLLM_SERVER_DEV_MODE VLLM_SHARED_EXPERTS_STREAM_TOKEN_THRESHOLD
-        VLLM_SKIP_MODEL_NAME_VALIDATION VLLM_SKIP_P2P_CHECK VLLM_SKIP_PRECOMPILED_VERSION_SUFFIX
-        VLLM_SSM_CONV_STATE_LAYOUT VLLM_SYSTEM_START_DATE VLLM_TARGET_DEVICE
-        VLLM_TEST_FORCE_FP8_MARLIN VLLM_TEST_FORCE_LOAD_FORMAT VLLM_TOOL_JSON_ERROR_AUTOMATIC_RETRY
+        VLLM_RINGBUFFER_WARNING_INTERVAL VLLM_ROCM_AITER_MOE_DISPATCH_POLICY
+        VLLM_ROCM_FP8_MFMA_PAGE_ATTN VLLM_ROCM_FP8_PADDING VLLM_ROCM_MOE_PADDING
+        VLLM_ROCM_QUICK_REDUCE_CAST_BF16_TO_FP16 VLLM_ROCM_QUICK_REDUCE_MIN_SIZE_BYTES_MB
+        VLLM_ROCM_QUICK_REDUCE_QUANTIZATION_MIN_SIZE_KB VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT
+        VLLM_ROCM_SLEEP_MEM_CHUNK_SIZE VLLM_ROCM_USE_AITER_FP4BMM VLLM_ROCM_USE_AITER_FP4_ASM_GEMM
+        VLLM_ROCM_USE_AITER_FP8BMM VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS
+        VLLM_ROCM_USE_AITER_LINEAR VLLM_ROCM_USE_AITER_LINEAR_HIPBMM VLLM_ROCM_USE_AITER_MOE
+        VLLM_ROCM_USE_AITER_PAGED_ATTN VLLM_ROCM_USE_AITER_RMSNORM VLLM_ROCM_USE_AITER_TRITON_GEMM
+        VLLM_ROCM_USE_AITER_TRITON_ROPE VLLM_ROCM_USE_AITER_UNIFIED_ATTENTION
+        VLLM_ROCM_USE_SKINNY_GEMM VLLM_RPC_BASE_PATH VLLM_RUST_FRONTEND_PATH VLLM_SERVER_DEV_MODE
+        VLLM_SHARED_EXPERTS_STREAM_TOKEN_THRESHOLD VLLM_SKIP_MODEL_NAME_VALIDATION
+        VLLM_SKIP_P2P_CHECK VLLM_SKIP_PRECOMPILED_VERSION_SUFFIX VLLM_SSM_CONV_STATE_LAYOUT
+        VLLM_SYSTEM_START_DATE VLLM_TARGET_DEVICE VLLM_TEST_FORCE_FP8_MARLIN
+        VLLM_TEST_FORCE_LOAD_FORMAT VLLM_TOOL_JSON_ERROR_AUTOMATIC_RETRY
         VLLM_TOOL_PARSE_REGEX_TIMEOUT_SECONDS VLLM_TPU_BUCKET_PADDING_GAP VLLM_TPU_MOST_MODEL_LEN
         VLLM_TPU_USING_PATHWAYS VLLM_TRACE_FUNCTION VLLM_TRITON_ATTN_USE_TD VLLM_TUNED_CONFIG_FOLDER
         VLLM_USAGE_SOURCE VLLM_USAGE_STATS_SERVER VLLM_USE_BYTECODE_HOOK VLLM_USE_DEEP_GEMM
@@ -178,14 +189,13 @@ _VARIABLES = Options(
         VLLM_USE_FLASHINFER_MOE_FP16 VLLM_USE_FLASHINFER_MOE_FP4 VLLM_USE_FLASHINFER_MOE_FP8
         VLLM_USE_FLASHINFER_MOE_INT4 VLLM_USE_FLASHINFER_MOE_MXFP4_BF16
         VLLM_USE_FLASHINFER_MOE_MXFP4_MXFP8 VLLM_USE_FLASHINFER_MOE_MXFP4_MXFP8_CUTLASS
-        VLLM_USE_FUSED_MOE_GROUPED_TOPK VLLM_USE_LAYERNAME
-        VLLM_USE_MEGA_AOT_ARTIFACT VLLM_USE_MODELSCOPE VLLM_USE_NCCL_SYMM_MEM
-        VLLM_USE_NVFP4_CT_EMULATIONS VLLM_USE_OINK_OPS VLLM_USE_PRECOMPILED
-        VLLM_USE_PRECOMPILED_RUST VLLM_USE_RAY_COMPILED_DAG_CHANNEL_TYPE
+        VLLM_USE_FUSED_MOE_GROUPED_TOPK VLLM_USE_LAYERNAME VLLM_USE_MEGA_AOT_ARTIFACT
+        VLLM_USE_MODELSCOPE VLLM_USE_NCCL_SYMM_MEM VLLM_USE_NVFP4_CT_EMULATIONS VLLM_USE_OINK_OPS
+        VLLM_USE_PRECOMPILED VLLM_USE_PRECOMPILED_RUST VLLM_USE_RAY_COMPILED_DAG_CHANNEL_TYPE
         VLLM_USE_RAY_COMPILED_DAG_OVERLAP_COMM VLLM_USE_RAY_V2_EXECUTOR_BACKEND
-        VLLM_USE_RAY_WRAPPED_PP_COMM VLLM_USE_RUST_FRONTEND VLLM_USE_SPINLOOP_EXT
-        VLLM_USE_STANDALONE_COMPILE VLLM_USE_TRITON_AWQ VLLM_V1_OUTPUT_PROC_CHUNK_SIZE
-        VLLM_V1_USE_OUTLINES_CACHE VLLM_VIDEO_FETCH_TIMEOUT
+        VLLM_USE_RAY_WRAPPED_PP_COMM VLLM_USE_RUST_FRONTEND VLLM_USE_SIMPLE_KV_OFFLOAD
+        VLLM_USE_SPINLOOP_EXT VLLM_USE_STANDALONE_COMPILE VLLM_USE_TRITON_AWQ
+        VLLM_V1_OUTPUT_PROC_CHUNK_SIZE VLLM_V1_USE_OUTLINES_CACHE VLLM_VIDEO_FETCH_TIMEOUT
         VLLM_WEIGHT_OFFLOADING_DISABLE_PIN_MEMORY VLLM_WORKER_MULTIPROC_METHOD
         VLLM_XGRAMMAR_CACHE_MB VLLM_XLA_CACHE_PATH VLLM_XLA_CHECK_RECOMPILATION VLLM_XLA_USE_SPMD
         VLLM_XPU_ENABLE_XPU_GRAPH VLLM_XPU_USE_SAMPLER_KERNEL VLLM_ZENTORCH_WEIGHT_PREPACK
@@ -205,24 +215,15 @@ _VARIABLES = Options(
         "another implementation": "VLLM_MODEL_REDIRECT_PATH",
         "other weights": "VLLM_HUMMING_ONLINE_QUANT_CONFIG VLLM_DISABLED_KERNELS",
         "decoding video on the card": "VLLM_VIDEO_LOADER_BACKEND=(?!pynvvideocodec).*",
-        "quick all-reduce": """VLLM_ROCM_QUICK_REDUCE_QUANTIZATION=NONE
-            VLLM_ROCM_QUICK_REDUCE_MAX_SIZE_BYTES_MB~""",
+        "quick all-reduce": """VLLM_ROCM_QUICK_REDUCE_QUANTIZATION
+            VLLM_ROCM_QUICK_REDUCE_MAX_SIZE_BYTES_MB""",
         "other kernels": "VLLM_MAX_TOKENS_PER_EXPERT_FP4_MOE=163840",
-        "AITER": """VLLM_ROCM_USE_AITER=0|false VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT~
-            VLLM_ROCM_AITER_MOE_DISPATCH_POLICY~ VLLM_ROCM_USE_AITER_FP4BMM~
-            VLLM_ROCM_USE_AITER_FP4_ASM_GEMM~ VLLM_ROCM_USE_AITER_FP8BMM~
-            VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS~ VLLM_ROCM_USE_AITER_LINEAR~
-            VLLM_ROCM_USE_AITER_LINEAR_HIPBMM~ VLLM_ROCM_USE_AITER_MHA~ VLLM_ROCM_USE_AITER_MLA~
-            VLLM_ROCM_USE_AITER_MOE~ VLLM_ROCM_USE_AITER_PAGED_ATTN~ VLLM_ROCM_USE_AITER_RMSNORM~
-            VLLM_ROCM_USE_AITER_TRITON_GEMM~ VLLM_ROCM_USE_AITER_TRITON_ROPE~
-            VLLM_ROCM_USE_AITER_UNIFIED_ATTENTION~""",
+        "AITER": "VLLM_ROCM_USE_AITER VLLM_ROCM_USE_AITER_MHA VLLM_ROCM_USE_AITER_MLA",
         "a limit on torch's allocator": """
             PYTORCH_ALLOC_CONF=(?!.*(per_process_memory_fraction|cudaMallocAsync)).*
             PYTORCH_CUDA_ALLOC_CONF=(?!.*(per_process_memory_fraction|cudaMallocAsync)).*""",
-        "experts over replicas": """VLLM_DEEPEP_BUFFER_SIZE_MB~ VLLM_DEEPEPLL_NVFP4_DISPATCH~
-            VLLM_NIXL_EP_MAX_NUM_RANKS~""",
-        "a cache connector": "VLLM_USE_SIMPLE_KV_OFFLOAD~",
-        "offloading": "VLLM_WEIGHT_OFFLOADING_DISABLE_UVA~",
+        "experts over replicas": "VLLM_DEEPEP_BUFFER_SIZE_MB",
+        "offloading": "VLLM_WEIGHT_OFFLOADING_DISABLE_UVA",
         "models that are not modelled": "VLLM_SPARSE_INDEXER_MAX_LOGITS_MB~",
     },
 )
@@ -258,6 +259,7 @@ RELEASE = Release(
         _refusals.scheduler_limits,
         _refusals.batch_holds_an_image,
         _refusals.graph_sizes_agree,
+        _refusals.rounded_state_is_half,
     ),
     implementations=_IMPLEMENTATIONS,
     quantizations=METHODS,

@@ -15,22 +15,22 @@ from kvbudget_vllm._variables import Variables
 
 _FLAGS = base_0_23.RELEASE.flags.revised(
     harmless="""anthropic-disabled-thinking-effort cohere-format cohere-is-reasoning-model/0
-        custom-histogram-buckets device-ids dp-sync-interval enable-nccl-comm-suspend/0
-        enable-per-request-metrics/0 enable-scale-out/0 enable-shm-tensor-arena/0
-        fault-tolerance-config grpc-port jit-monitor-mode jit-monitor-verbose/0 log-level
-        logging-config long-prefill-token-threshold-adaptive/0 max-num-queued-reqs
-        max-num-queued-tokens max-num-scheduled-tokens mm-device-do-normalize/0 mm-hasher-algorithm
-        per-request-spec-decode-metrics prefill-schedule-interval reasoning-effort-map
-        sleep-mode-backend sleep-mode-offload-cudagraph/0 sleep-preserve-parameter-names/+
-        sse-keep-alive-interval tool-strict-level trust-request-mm-kwargs/0 video-pruning-method
-        watchdog-config""",
+        custom-histogram-buckets device-ids dp-sync-interval elastic-ep-max-dp-size
+        enable-nccl-comm-suspend/0 enable-per-request-metrics/0 enable-scale-out/0
+        enable-shm-tensor-arena/0 fault-tolerance-config grpc-port jit-monitor-mode
+        jit-monitor-verbose/0 log-level logging-config long-prefill-token-threshold-adaptive/0
+        max-lora-cls-labels max-num-queued-reqs max-num-queued-tokens max-num-scheduled-tokens
+        mm-device-do-normalize/0 mm-hasher-algorithm per-request-spec-decode-metrics
+        prefill-schedule-interval reasoning-effort-map replayssm-buffer-len sleep-mode-backend
+        sleep-mode-offload-cudagraph/0 sleep-preserve-parameter-names/+ sse-keep-alive-interval
+        tool-strict-level trust-request-mm-kwargs/0 video-pruning-method watchdog-config""",
     features={
         "the batch": "max-num-active-seqs",
         "parallelism": "enable-hc-sp/0 enable-batch-sharded-sampling/0",
         "the cache's layout": r"""prefix-match-unit prefix-cache-retention-interval=0
             watermark=0\.?0*""",
         "recurrent state": "enable-mamba-shared-prefix-checkpoint/0",
-        "other recurrent kernels": "mamba-ssu-algorithm use-replayssm/0 replayssm-buffer-len~",
+        "other recurrent kernels": "mamba-ssu-algorithm use-replayssm/0",
         "other kernels": "monokernel/0",
         "another implementation": "model-class-overrides",
         "a task other than generating": "diffusion-config",
@@ -38,9 +38,9 @@ _FLAGS = base_0_23.RELEASE.flags.revised(
             aux-output-config watermark-config""",
         "multimodal processing": "mm-processor-device=auto|cpu",
         "decoding video on the card": r"mm-ipc-gpu-memory-gb=0\.?0*",
-        "LoRA": "enable-moe-shared-loras/0~ max-lora-cls-labels~",
-        "context parallelism": "dcp-q-replicate/0~",
-        "experts over replicas": "elastic-ep-max-dp-size~ enable-fault-tolerance/0",
+        "LoRA": "enable-moe-shared-loras/0",
+        "context parallelism": "dcp-q-replicate/0",
+        "experts over replicas": "enable-fault-tolerance/0",
         "a cache connector": "ec-manager-config",
         "models that are not modelled": """engram-config swa-bounded-replay/0~
             sparse-indexer-topk-backend~ kda-prefill-backend~ kda-decode-backend~""",
@@ -54,6 +54,7 @@ _VARIABLES = base_0_23.RELEASE.variables.revised(
         VLLM_BEAM_ALWAYS_CONSTRAIN_OUTPUT VLLM_BUILD_COMMIT VLLM_BUILD_PIPELINE VLLM_BUILD_URL
         VLLM_CHAT_TEMPLATE_FUEL VLLM_CHAT_TEMPLATE_RENDER_TIMEOUT
         VLLM_COHERE2_ATTN_MOE_DUAL_STREAM_TOKEN_THRESHOLD VLLM_CUSTOM_ALLREDUCE_ALGO
+        VLLM_DEEPEP_V2_ALLOW_HYBRID_MODE VLLM_DEEPEP_V2_ALLOW_MULTIPLE_REDUCTION
         VLLM_DEEPEP_V2_PREFER_OVERLAP VLLM_EC_SIDE_CHANNEL_HOST VLLM_EC_SIDE_CHANNEL_PORT
         VLLM_ENABLE_COHERE_API VLLM_ENABLE_GEMM_RS VLLM_FASTSAFETENSORS_QUEUE_SIZE
         VLLM_FLASHINFER_AUTOTUNE_SKIP_OPS VLLM_FLASHINFER_MOE_A2A_LOW_PRECISION_COMBINE
@@ -68,11 +69,14 @@ _VARIABLES = base_0_23.RELEASE.variables.revised(
         VLLM_MOONCAKE_LOAD_RECV_THREADS VLLM_MORIIO_TRANSFER_TIMEOUT_S VLLM_P2P_HANDSHAKE_TIMEOUT_S
         VLLM_P2P_IDLE_TIMEOUT_S VLLM_P2P_MAX_PEERS VLLM_P2P_SIDE_CHANNEL_HOST
         VLLM_P2P_SIDE_CHANNEL_PORT VLLM_RAISE_ON_LOGIT_NANS VLLM_REGEX_COMPILATION_TIMEOUT_S
-        VLLM_REQUEST_BODY_LOG_LEVEL VLLM_ROCM_MUSE_MOE_REDUCE_DTYPE VLLM_SKIP_VERSION_SUFFIX
-        VLLM_SNAPSHOT_TIMEOUT_S VLLM_TRITON_FORCE_FIRST_CONFIG VLLM_TRITON_JIT_WARMUP_NUM_THREADS
-        VLLM_TRITON_USE_TD VLLM_USE_RUST_BENCH VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS
-        VLLM_WSL2_ENABLE_PIN_MEMORY VLLM_XPU_FORCE_N_CONTIG_WEIGHT VLLM_XPU_INC_WNA16_BACKEND
-        VLLM_XPU_PP_MICROBATCH""",
+        VLLM_REQUEST_BODY_LOG_LEVEL VLLM_ROCM_AITER_MLA_ASM_PADDING VLLM_ROCM_MUSE_MOE_REDUCE_DTYPE
+        VLLM_ROCM_USE_AITER_CUSTOM_AR VLLM_ROCM_USE_AITER_MOE_A4W4_DSV4
+        VLLM_ROCM_USE_AITER_MOE_SITUV2 VLLM_ROCM_USE_AITER_TRITON_SPARSE_MLA
+        VLLM_SKIP_VERSION_SUFFIX VLLM_SNAPSHOT_TIMEOUT_S VLLM_TRITON_FORCE_FIRST_CONFIG
+        VLLM_TRITON_JIT_WARMUP_NUM_THREADS VLLM_TRITON_USE_TD VLLM_USE_DIRECT_DCP_A2A
+        VLLM_USE_DIRECT_DCP_KV_GATHER VLLM_USE_DIRECT_DCP_Q_GATHER VLLM_USE_RUST_BENCH
+        VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS VLLM_WSL2_ENABLE_PIN_MEMORY
+        VLLM_XPU_FORCE_N_CONTIG_WEIGHT VLLM_XPU_INC_WNA16_BACKEND VLLM_XPU_PP_MICROBATCH""",
     features={
         "parallelism": "VLLM_REPLICATE_EMBED=0|false",
         "the other model runner": "VLLM_USE_V2_MODEL_RUNNER=1",
@@ -80,16 +84,10 @@ _VARIABLES = base_0_23.RELEASE.variables.revised(
         "another implementation": "VLLM_USE_HW_AGNOSTIC=0|false VLLM_ENABLE_HPC_OPS=0|false",
         "other weights": """VLLM_MXFP4_EMULATION_DEQUANT_AT_LOAD=0|false
             VLLM_MXFP8_EMULATION_DEQUANT_AT_LOAD=1|true""",
-        "experts over replicas": """VLLM_DEEPEP_V2_ALLOW_HYBRID_MODE~
-            VLLM_DEEPEP_V2_ALLOW_MULTIPLE_REDUCTION~""",
-        "context parallelism": """VLLM_DCP_Q_REPLICATE~ VLLM_USE_DIRECT_DCP_A2A~
-            VLLM_USE_DIRECT_DCP_KV_GATHER~ VLLM_USE_DIRECT_DCP_Q_GATHER~""",
+        "context parallelism": "VLLM_DCP_Q_REPLICATE",
         "models that are not modelled": """VLLM_DISABLE_DSV4_MEGAMOE_SHARED_EXPERT_FUSION~
             VLLM_KIMI_K3_SHARD_SP_SHARED_EXPERT~ VLLM_STEP5_SHARD_SP_SHARED_EXPERT~
             VLLM_ROCM_MUSE_MOE_ONLINE_QUANT~""",
-        "AITER": """VLLM_ROCM_AITER_MLA_ASM_PADDING~ VLLM_ROCM_USE_AITER_CUSTOM_AR~
-            VLLM_ROCM_USE_AITER_MOE_A4W4_DSV4~ VLLM_ROCM_USE_AITER_MOE_SITUV2~
-            VLLM_ROCM_USE_AITER_TRITON_SPARSE_MLA~""",
     },
     drops="""K_SCALE_CONSTANT Q_SCALE_CONSTANT VLLM_CI_USE_S3 VLLM_CPU_SGL_KERNEL
         VLLM_ENGINE_ITERATION_TIMEOUT_S VLLM_FLASHINFER_ALLREDUCE_FUSION_THRESHOLDS_MB

@@ -8,26 +8,25 @@ from kvbudget_vllm._attention.backend import Blocks, Layer
 from kvbudget_vllm._releases import v0_34
 
 _FLAGS = v0_34.RELEASE.flags.revised(
-    harmless="""data-parallel-coordinator-startup-timeout-seconds ec-events-config
-        masked-token-ids/+ max-async-kv-loads-per-step max-tokenize-tokens mm-shm-cache-buffer-name
-        mm-tensor-refs-config pp-microbatch-min-tokens""",
+    harmless="""data-parallel-coordinator-startup-timeout-seconds dbo-schedule ec-events-config
+        lora-split-k-reduction masked-token-ids/+ max-async-kv-loads-per-step max-tokenize-tokens
+        mm-shm-cache-buffer-name mm-tensor-refs-config pp-microbatch-min-tokens""",
     features={
         "the batch": "async-scheduling-depth",
         "other recurrent kernels": "mamba-prefill-backend=(?i:triton)",
         "multimodal processing": "encoder-cache-size",
-        "LoRA": "enable-lora-embedding-modules/0 max-expert-lora-rank~ lora-split-k-reduction~",
-        "experts over replicas": "dbo-schedule~",
+        "LoRA": "enable-lora-embedding-modules/0 max-expert-lora-rank",
     },
     drops="disable-cascade-attn log-config-file mamba-cache-mode",
 )
 _VARIABLES = v0_34.RELEASE.variables.revised(
     harmless="""VLLM_KIMI_K3_DSA_LL64 VLLM_MAX_MEDIA_PREPROCESSING_BYTES VLLM_MAX_STOP_TOKEN_IDS
         VLLM_MAX_TOKENIZE_TOKENS VLLM_PP_TRANSPORT VLLM_RESIDUAL_SP_MIN_TOKENS
-        VLLM_ROCM_MUSE_SP_MIN_TOKENS VLLM_STRICT_QUANT_SCHEME VLLM_XPU_SUPPORT_FP8_QUERY""",
+        VLLM_ROCM_AITER_FLYDSL_SPARSE_MLA_MIN_TOKENS VLLM_ROCM_MUSE_SP_MIN_TOKENS
+        VLLM_ROCM_USE_AITER_FLYDSL_SPARSE_MLA VLLM_STRICT_QUANT_SCHEME
+        VLLM_XPU_SUPPORT_FP8_QUERY""",
     features={
         "models that are not modelled": "VLLM_ROCM_ENGRAM_HIP_VMM~ VLLM_K3_SHARDED_MARKOV~",
-        "AITER": """VLLM_ROCM_AITER_FLYDSL_SPARSE_MLA_MIN_TOKENS~
-            VLLM_ROCM_USE_AITER_FLYDSL_SPARSE_MLA~""",
     },
     drops="VLLM_ENABLE_PREGRAD_PASSES VLLM_XPU_FORCE_N_CONTIG_WEIGHT",
 )
@@ -65,4 +64,5 @@ RELEASE = attrs.evolve(
     backends_share_a_preference=True,
     checkpoints_delta_nets=lambda card, part: True,
     aligns_all_stages=True,
+    drafts_apart=True,
 ).vary("cuda", uncompiled_families=frozenset({"qwen3_5_moe_text", "qwen3_5_text"}))

@@ -10,12 +10,11 @@ from kvbudget_vllm._tensors import Sampler, sorting_sampler
 from kvbudget_vllm._variables import Variables
 
 _FLAGS = v0_35.RELEASE.flags.revised(
-    harmless="""enable-prompt-token-ids/0 endpoint-plugin-stop-timeout
-        mm-encoder-fp8-scale-save-every-wrap/0 prefill-hold-max-wait prefill-hold-ttft-weight
-        release-weight-page-cache/0""",
+    harmless="""all2all-timeout-seconds enable-prefill-hold/0 enable-prompt-token-ids/0
+        endpoint-plugin-stop-timeout mm-encoder-fp8-scale-save-every-wrap/0 prefill-hold-max-wait
+        prefill-hold-ttft-weight release-weight-page-cache/0""",
     features={
         "other weights": "model-share-config",
-        "experts over replicas": "all2all-timeout-seconds enable-prefill-hold/0",
     },
 )
 _VARIABLES = v0_35.RELEASE.variables.revised(
@@ -44,4 +43,5 @@ RELEASE = attrs.evolve(
     image_prefix_by_layer=True,
     card_sampler=_card_sampler,
     charges_compile_peak=False,
+    holds_dealt_states=True,
 ).vary("rocm", margin_floor_bytes=2 * GiB)

@@ -1,0 +1,81 @@
+"""Experts that replicas share: the buffers that carry tokens to them, and copies for balance."""
+
+from collections.abc import Iterator
+
+from kvbudget import GiB, InputError, MiB, UnsupportedError, format_size
+from kvbudget.models import Config, Experts, Split, Weights, ceil_div, shards
+from kvbudget_vllm._allowances import Allowance, Worker
+
+_GATHERING = ("auto", "allgather_reducescatter", "naive", "pplx")
+_WITH_BUFFERS = (
+    *("deepep_high_throughput", "deepep_low_latency", "deepep_v2", "flashinfer_all2allv"),
+    *("flashinfer_nvlink_one_sided", "flashinfer_nvlink_two_sided", "mooncake_ep", "mori"),
+    *("mori_high_throughput", "mori_low_latency", "nixl_ep"),
+)
+
+
+def allowances(worker: Worker) -> Iterator[Allowance]:
+    settings = worker.settings
+    if settings.enable_eplb:
+        yield _balancing(worker)
+    if settings.data_parallel_size == 1 or settings.all2all_backend in _GATHERING:
+        return
+    if settings.all2all_backend not in _WITH_BUFFERS:
+        raise UnsupportedError(f"--all2all-backend {settings.all2all_backend:.60} is not modelled")
+    if settings.enable_expert_parallel:
+        yield _dispatching(worker)
+
+
+def _dispatching(worker: Worker) -> Allowance:
+    """Every rank must have room for a whole batch from each of the others."""
+    features, name = worker.features, worker.settings.all2all_backend
+    split = features.parallel.split
+    experts = next(part for part in features.model.parts if isinstance(part, Experts))
+    batch_bytes = features.batch.tokens * features.model.hidden * features.dtypes.element_bytes
+    least, most = 0, 2 * batch_bytes * split.ranks * split.expert_replicas
+    if name.startswith("deepep") and name != "deepep_v2":
+        least = features.variables.vllm_deepep_buffer_size_mb * MiB
+        most = least
+    if name in ("deepep_low_latency", "mooncake_ep", "nixl_ep"):  # A batch for every expert, twice.
+        most = 4 * batch_bytes * experts.count
+    note = f"The buffers of --all2all-backend {name} are not sized, so the range is wider."
+    return Allowance(note, "non_torch", least, above_bytes=most + GiB)
+
+
+def _balancing(worker: Worker) -> Allowance:
+    request, settings, features, layers = worker
+    split = features.parallel.split
+    sharers = split.ranks * split.expert_replicas
+    if not settings.enable_expert_parallel or sharers == 1:
+        raise InputError("--enable-eplb needs --enable-expert-parallel on several ranks; drop it")
+    config = Config(settings.eplb_config or {}, name="--eplb-config")
+    if config.get("initial_placement"):
+        raise UnsupportedError("'initial_placement' in --eplb-config is not modelled")
+    count = next(part.count for part in features.model.parts if isinstance(part, Experts))
+    redundant = config.size("num_redundant_experts", -count % sharers, least=0)
+    if (count + redundant) % sharers:
+        raise InputError(
+            f"{count} experts and {redundant} redundant ones do not divide among {sharers} ranks; "
+            "change 'num_redundant_experts' in --eplb-config"
+        )
+    sizes = request.reuse(_expert_bytes, features.weights, split, layers)
+    held = (count + redundant) // sharers
+    copies = (held - ceil_div(count, sharers)) * sum(sizes)
+    staging = held * max(sizes, default=0)  # Experts move through a copy of one layer's.
+    note = f"Balancing the experts takes {format_size(copies + staging)}, counted as weights."
+    return Allowance(note, "weights", copies + staging, staging, staging // 10)
+
+
+def _expert_bytes(weights: Weights, split: Split, layers: range) -> list[int]:
+    """One expert of each layer."""
+    shares, quantization = shards(weights.model, split), weights.quantization
+    sizes = []
+    for index in layers:
+        parts = (part for part in weights.model.layers[index] if isinstance(part, Experts))
+        nbytes = 0
+        for matrix in (each._replace(copies=1) for part in parts for each in shares[part].matrices):
+            stored = quantization and quantization.format_of(index, matrix.name)
+            plain = matrix.outputs * matrix.inputs * weights.element_bytes
+            nbytes += stored.nbytes(matrix) if stored else plain
+        sizes.append(nbytes)
+    return sizes

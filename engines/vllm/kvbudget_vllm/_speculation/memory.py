@@ -1,0 +1,77 @@
+"""What speculation takes on the last stage: the draft's weights, and the speculator's buffers."""
+
+from collections.abc import Iterator
+
+from kvbudget import format_size
+from kvbudget.models import Split, Weights, count_weights, shards, vocab_rows
+from kvbudget.models.drafts import Draft
+from kvbudget_vllm._allowances import Allowance, Worker
+from kvbudget_vllm._speculation.choice import Speculation
+from kvbudget_vllm._startup import Work
+
+_TOKEN_ID_BYTES = 4
+
+
+def allowances(worker: Worker) -> Iterator[Allowance]:
+    features = worker.features
+    speculation, batch = features.speculation, features.batch
+    assert speculation is not None
+    draft, element = speculation.draft, features.dtypes.element_bytes
+    if draft is None:  # It looks for repeats in every request's tokens, which so move to the card.
+        history = batch.sequences * features.context.length * _TOKEN_ID_BYTES
+        note = f"Looking tokens up ({speculation.method}) keeps {format_size(history)} of history."
+        yield Allowance(note, "non_torch", history, above_bytes=history // 4)
+    elif worker.is_last:
+        yield _weights(worker, speculation, draft)
+        states = batch.tokens * draft.model.hidden * element * min(1, draft.hidden_states)
+        if speculation.in_parallel:  # Graphs read the target's states from a buffer of their own.
+            rows = min(batch.tokens, batch.sequences * (1 + speculation.tokens))
+            states += rows * draft.hidden_states * features.model.hidden * element
+        rows = batch.sequences * speculation.tokens * speculation.keeps_logits
+        yield Allowance(None, "non_torch", states + rows * features.model.vocab * element)
+
+
+def _weights(worker: Worker, speculation: Speculation, draft: Draft) -> Allowance:
+    request, _, features, layers = worker
+    element, model = features.dtypes.element_bytes, draft.model
+    split = features.parallel.split
+    weights = request.reuse(count_weights, model, element, draft.quantization, None)
+    nbytes = request.reuse(_layers_bytes, weights, split)
+    error = nbytes // 50 if draft.quantization else 0
+    head = vocab_rows(model, split) * model.hidden * element
+
+    embedding = vocab_rows(features.model, split) * model.hidden * element
+    # A later stage has no embedding to share.
+    own_embedding = True if layers.start else draft.own_embedding
+    nbytes += head * (draft.own_head is not False) + embedding * bool(own_embedding)
+    nbytes += _rotary_bytes(draft, features.context.length, element)
+    note = (
+        f"The draft ({speculation.method}, {speculation.tokens} tokens) has {format_size(nbytes)}"
+    )
+    note += " of the weights."
+    if own_embedding is None:
+        note += " It is taken to share its target's embedding."
+    below = error + head * (draft.own_head is None)
+    return Allowance(note, "weights", nbytes, below, error + embedding * (own_embedding is None))
+
+
+def _layers_bytes(weights: Weights, split: Split) -> int:
+    return sum(weights.on_rank(range(len(weights.model.layers)), split))
+
+
+def _rotary_bytes(draft: Draft, length: int, element_bytes: int) -> int:
+    """vLLM extends a draft's table of positions to its target's context."""
+    positions = draft.model.config.size("max_position_embeddings")
+    return draft.model.rotary_elements * max(length, positions) // positions * element_bytes
+
+
+def speculating(work: Work, speculation: Speculation, split: Split) -> Work:
+    """The last stage's start-up, in which the draft runs after its target."""
+    sequences = work.logits.rows if work.logits else 0
+    work = work._replace(verified_rows=min(work.tokens, sequences * (1 + speculation.tokens)))
+    if (draft := speculation.draft) is None:
+        return work
+    own = tuple(dict.fromkeys(shards(draft.model, split).values()))
+    # Several layers' states are kept to the end of the pass, and then joined.
+    kept = 2 * draft.hidden_states if draft.hidden_states > 1 else 0
+    return work._replace(shards=work.shards + own, kept_states=kept)
