@@ -17,6 +17,7 @@ class Dtypes(NamedTuple):
     cache: str
     convolution: str
     state: str
+    index: str = ""
 
     @property
     def element_bytes(self) -> int:

@@ -3,18 +3,18 @@
 import attrs
 
 from kvbudget import GiB, MiB
-from kvbudget.models import GatedDeltaNet, Mamba2, Model, Split, Weights
+from kvbudget.models import GatedDeltaNet, Mamba2, Model
 from kvbudget.planning import Figure
 from kvbudget.planning.toolkit import around, known
+from kvbudget_vllm._features import Features
 from kvbudget_vllm._tensors import Logits
 
 _USUAL_HCCL_MIB = 200
 
 
-def weights(source: Weights, split: Split, nbytes: int, padding_bytes: int) -> Figure:
+def weights(features: Features, nbytes: int, padding_bytes: int) -> Figure:
     """``padding_bytes`` is what the experts' kernel may add by working on whole tiles."""
-    if split.expert_tile != (1, 1):  # How far experts are padded depends on the kernel.
-        return around(nbytes, 0.08 * nbytes, 0.01 * nbytes)
+    source, split = features.weights, features.parallel.split
     tower = source.model.tower
     # Headers give a tower's size, but not which of its tensors every rank holds whole.
     counted_whole = source.checkpoint and split.tower_ranks == 1

@@ -16,9 +16,11 @@ from kvbudget_vllm._batch import Batch, Context, choose_batch, choose_context
 from kvbudget_vllm._cache_size import Sizing, choose_sizing
 from kvbudget_vllm._caching import Caching
 from kvbudget_vllm._dtypes import Dtypes, choose_dtypes
+from kvbudget_vllm._expert_kernels import ExpertKernel, choose_expert_kernel
 from kvbudget_vllm._graphs import Compilation, choose_compilation
 from kvbudget_vllm._implementations import Built, as_configured, as_served
 from kvbudget_vllm._paging.pool import BlockPool
+from kvbudget_vllm._paging.sparse import with_sparse_defaults
 from kvbudget_vllm._parallel import Parallel, choose_parallel
 from kvbudget_vllm._release import Release
 from kvbudget_vllm._settings import Settings
@@ -42,6 +44,7 @@ class Features(NamedTuple):
     batch: Batch
     compilation: Compilation
     kernels: Kernels
+    experts: ExpertKernel
     sizing: Sizing
     pool: BlockPool
     speculation: "Speculation | None"
@@ -82,8 +85,10 @@ def settle(request: Request, release: Release, settings: Settings, files: ModelF
 
         settings, connection = connect(request, model, settings, extensible=release.extensible)
     release = _with_backends_in_use(release, card, model, settings, variables)
-    parallel = choose_parallel(model, settings, _quantization.expert_tile(quantization), variables)
+    experts = reuse(choose_expert_kernel, model, quantization, settings.moe_backend, card)
+    parallel = choose_parallel(model, settings, experts.tile, variables)
     dtypes = choose_dtypes(model, quantization, settings, release, card)
+    dtypes = with_sparse_defaults(dtypes, model, settings, variables, card)
     context = choose_context(
         built.model, settings, variables, yarn_extends=release.yarn_extends_context
     )
@@ -121,6 +126,7 @@ def settle(request: Request, release: Release, settings: Settings, files: ModelF
         batch=batch,
         compilation=choose_compilation(model, settings, variables, release),
         kernels=kernels,
+        experts=experts,
         sizing=choose_sizing(settings, variables, release),
         pool=pool,
         speculation=speculation,

@@ -46,7 +46,9 @@ def buffers(features: "Features", layers: range) -> Iterator[int]:
     for part in model.parts:
         if isinstance(part, DeltaAttention):
             yield _delta_workspace(features, part)
-    top_k = max((part.top_k for part in model.parts if isinstance(part, LatentAttention)), default=0)
+    top_k = max(
+        (part.top_k for part in model.parts if isinstance(part, LatentAttention)), default=0
+    )
     yield _INDEX_BYTES * top_k * batch.tokens
     if not model.has(CompressedAttention):
         indexers = (part for at in layers for part in model.layers[at] if isinstance(part, Indexer))

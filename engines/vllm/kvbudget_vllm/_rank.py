@@ -1,5 +1,6 @@
 """One rank of a pipeline stage: what it loads and runs, and how its card is then divided."""
 
+import functools
 from typing import NamedTuple
 
 import attrs
@@ -15,7 +16,7 @@ from kvbudget.planning.toolkit import (
     estimate_non_torch,
     known,
 )
-from kvbudget_vllm import _estimates
+from kvbudget_vllm import _estimates, _loading
 from kvbudget_vllm._allowances import Worker, allowances_of, with_allowances
 from kvbudget_vllm._features import Features
 from kvbudget_vllm._graphs import compiling_is_charged, estimate_graph_memory
@@ -68,8 +69,9 @@ def size_rank(
     if request.card.platform == "cuda" and _has_ragged_experts(model, parallel.split):
         tiled = parallel.split._replace(expert_tile=(1, _EXPERT_TILE))
         padding = sum(request.reuse(_tensors, features.weights, sections, tiled)) - sum(tensors)
-    weights = _estimates.weights(features.weights, parallel.split, sum(tensors), max(0, padding))
+    weigh = functools.partial(_estimates.weights, features, padding_bytes=max(0, padding))
     if request.profile:
+        weights = weigh(sum(tensors))
         startup = _from_profile(request, settings, features, weights if not layers.start else None)
         weights, workspaces, transient, non_torch = (
             known(nbytes, "measured")
@@ -83,6 +85,9 @@ def size_rank(
     else:
         work = _work(request, release, settings, features, layers, tensors)
         startup = request.reuse(play_startup, work)
+        # vLLM reads its weights off the allocator, before it has made its own buffers.
+        weights = weigh(startup.parameter_bytes + startup.other_bytes - work.buffer_bytes)
+        startup = startup._replace(parameter_bytes=sum(tensors), other_bytes=work.buffer_bytes)
         workspaces = _estimates.workspaces(startup.workspace_bytes)
         transient = _estimates.transient(model, startup.transient_bytes)
         if work.logits and work.sampler is flashinfer_sampler:
@@ -142,6 +147,8 @@ def _with_unseen_errors(memory: Memory) -> Memory:
 
 
 def _has_ragged_experts(model: Model, split: Split) -> bool:
+    if split.expert_tile != (1, 1):
+        return False
     sharers = 1 if split.expert_parallel else split.ranks
     experts = (part for part in model.parts if isinstance(part, Experts))
     return any(part.width // sharers % _EXPERT_TILE for part in experts)
@@ -184,8 +191,10 @@ def _work(
     token_counts = 4 * batch.sequences * model.vocab * (last and release.charges_token_counts)
     work = Work(
         allocator=request.card.allocator,
-        tensors=tensors,
-        buffer_bytes=model.rotary_elements * element_bytes + token_counts,
+        tensors=_loading.as_allocated(
+            [*tensors, *_loading.buffers(features, layers)], request.card
+        ),
+        buffer_bytes=token_counts,
         shards=sorts,
         hidden=model.hidden,
         element_bytes=element_bytes,

@@ -43,12 +43,19 @@ def notes(request: Request, release: Release, outcome: Outcome) -> Iterator[str]
             )
     if settings.kv_cache_dtype == "auto" and dtypes.cache == "fp8":
         yield "The checkpoint's quantization config selects an fp8 cache."
+    elif settings.kv_cache_dtype == "auto" and dtypes.quantized_cache:
+        yield f"vLLM gives this model a cache of {dtypes.cache} on this card."
     if settings.kv_cache_dtype not in ("auto", dtypes.cache):
         yield f"vLLM ignores --kv-cache-dtype for {model.family_name}."
     if plan.cache.state_bytes:
         yield (
             f"Blocks hold {plan.cache.block_size:,} tokens, to match a recurrent state. Each "
             f"request takes {format_size(plan.cache.state_bytes)} of state, however short it is."
+        )
+    elif features.pool.packed:
+        yield (
+            f"Blocks hold {features.kernels.block_size} tokens of the compressed caches, and as "
+            f"few as {plan.cache.block_size} of the others."
         )
     elif settings.block_size not in (None, plan.cache.block_size):
         yield f"{release.name} replaces --block-size with {plan.cache.block_size}."
@@ -93,6 +100,11 @@ def warnings(request: Request, release: Release, outcome: Outcome) -> Iterator[s
     plan, settings, features, _, _ = outcome
     card, dtypes, quantization = request.card, features.dtypes, features.files.quantization
     yield from features.files.warnings
+    if features.model.family_name == "minimax_m3":
+        yield (
+            "vLLM reads MiniMax-M3 only as 'minimax_m3_vl', with these fields as its "
+            "'text_config'. That is what is planned, without a vision tower."
+        )
     if features.weights.mismatch:
         yield f"Weights are counted from the config: {features.weights.mismatch}."
     if quantization and quantization.anonymous:

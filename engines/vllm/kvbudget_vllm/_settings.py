@@ -97,7 +97,7 @@ class Settings:
     kv_cache_dtype: str = setting(
         read_choice(
             *("auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2"),
-            *("fp8_per_token_head", "int8_per_token_head"),
+            *("fp8_per_token_head", "int8_per_token_head", "fp8_ds_mla", "nvfp4_ds_mla"),
         ),
         "the dtype of the cache",
         "auto",

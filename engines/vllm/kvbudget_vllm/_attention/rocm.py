@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kvbudget_vllm._attention import cuda
+from kvbudget_vllm._attention import cuda, sparse
 from kvbudget_vllm._attention.backend import FP8, Backend, Backends, Blocks, Layer, always
 from kvbudget_vllm._variables import Variables
 
@@ -46,6 +46,8 @@ _AITER_MLA = Backend(
 
 
 def order(layer: Layer) -> Sequence[str]:
+    if layer.sparse:
+        return sparse.rocm_order(layer)
     if layer.named_backend == _UNIFIED.name:  # It also takes values narrower than the keys.
         return [_UNIFIED.name]
     if settled := cuda.by_model(layer, flash=False):
@@ -90,4 +92,5 @@ BACKENDS = Backends({}, order).with_rows(
     cuda.TRITON_UNEQUAL,
     cuda.FLEX,
     cuda.TRITON_MLA,
+    *sparse.ROCM_ROWS,
 )

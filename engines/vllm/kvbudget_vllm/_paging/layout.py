@@ -6,7 +6,18 @@ import attrs
 
 from kvbudget import UnsupportedError
 from kvbudget.cards import Card
-from kvbudget.models import (CompressedAttention, GatedDeltaNet, Indexer, LatentAttention, Mamba2, Model, RecurrentState, Split, TokenCache, shards)
+from kvbudget.models import (
+    CompressedAttention,
+    GatedDeltaNet,
+    Indexer,
+    LatentAttention,
+    Mamba2,
+    Model,
+    RecurrentState,
+    Split,
+    TokenCache,
+    shards,
+)
 from kvbudget_vllm._attention.choice import Kernels
 from kvbudget_vllm._dtypes import ELEMENT_BYTES, Dtypes
 from kvbudget_vllm._paging import sparse
@@ -69,7 +80,13 @@ def _in_bytes(
     if dtypes.cache.endswith("per_token_head"):
         nbytes += cache.heads * _HEAD_SCALE_BYTES
     sizes = blocks.sizes if blocks.exact and cache.kind == "sliding" else ()
-    return LayerCache(kind=cache.kind, span=cache.span, unit_bytes=nbytes, kernel_blocks=sizes, paddable=not isinstance(part, LatentAttention))
+    return LayerCache(
+        kind=cache.kind,
+        span=cache.span,
+        unit_bytes=nbytes,
+        kernel_blocks=sizes,
+        paddable=not isinstance(part, LatentAttention),
+    )
 
 
 def _unaligned(caches: StageCaches, block_size: int) -> StageCaches:

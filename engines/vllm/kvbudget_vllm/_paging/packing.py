@@ -22,7 +22,9 @@ def pack(buckets: Sequence[tuple[Mapping[Layer, int], bool]]) -> list[list[list[
         size = _least_padding(list(filter(None, repeats)), least)
         counts = [max(1, ceil_div(count, size)) for count in repeats]
     else:
-        widest = max(max(pages.values()) if short else sum(pages.values()) for pages, short in buckets)
+        widest = max(
+            max(pages.values()) if short else sum(pages.values()) for pages, short in buckets
+        )
         counts = [
             ceil_div(len(pages), max(1, widest // next(iter(pages.values())))) if short else 1
             for pages, short in buckets

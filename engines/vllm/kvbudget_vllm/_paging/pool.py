@@ -79,7 +79,9 @@ class BlockPool:
             for group in self.groups
         )
         pages = max(shares, key=sum)
-        return BlockCost(pages=Counter([sum(pages)] if self.packed else pages), usable_share=usable_share)
+        return BlockCost(
+            pages=Counter([sum(pages)] if self.packed else pages), usable_share=usable_share
+        )
 
     def blocks_per_request(self, length: int) -> int:
         return sum(group.blocks_admitted(length, self.in_flight_tokens) for group in self.groups)

@@ -3,7 +3,7 @@
 import attrs
 
 from kvbudget.cards import Card
-from kvbudget.models import GatedDeltaNet
+from kvbudget.models import DeltaAttention, GatedDeltaNet
 from kvbudget_vllm import _refusals, _rules
 from kvbudget_vllm._attention import rocm
 from kvbudget_vllm._batch import overlapped_batches
@@ -109,34 +109,49 @@ def _card_sampler(card: Card, variables: Variables) -> Sampler | None:
     return flashinfer_sampler if served and variables.vllm_use_flashinfer_sampler else None
 
 
-def _has_flashinfer_prefill(card: Card, part: GatedDeltaNet) -> bool:
+def _has_checkpointing_prefill(card: Card, part: GatedDeltaNet) -> bool:
     served = part.key_dim == part.value_dim == 128
+    served &= part.full_rank_gate if isinstance(part, DeltaAttention) else True
     return served and card.platform == "cuda" and assumed_capability(card)[0] in (9, 10, 12)
 
 
-RELEASE = attrs.evolve(
-    base_0_23.RELEASE,
-    name="vllm-0.33",
-    platforms=("cuda", "rocm"),
-    least_capability=(7, 5),
-    flags=_FLAGS,
-    variables=_VARIABLES,
-    refusals=(
-        *base_0_23.RELEASE.refusals,
-        _refusals.cache_has_models_dtype,
-        _refusals.recurrent_caching_is_chunked,
-        _refusals.stages_agree_on_layout,
-    ),
-    faults=[_refusals.experts_take_the_dtype],
-    implementations=base_0_23.RELEASE.implementations.revised(
-        generic="glm gpt_neox olmo olmo2 olmo3 phi seed_oss starcoder2", spare_towers=False
-    ),
-    yarn_extends_context=False,
-    batches_in_flight=overlapped_batches,
-    sampler=widening_sampler,
-    card_sampler=_card_sampler,
-    charges_token_counts=True,
-    rule=_rules.after_profile,
-    counts_null_block=True,
-    checkpoints_delta_nets=_has_flashinfer_prefill,
-).vary("rocm", backends=rocm.BACKENDS, quantizations=on_rocm(METHODS))
+UNCOMPILED = frozenset(
+    {
+        "deepseek_v32",
+        "deepseek_v4",
+        "glm_moe_dsa",
+        "kimi_linear",
+        "minimax_m3",
+        "minimax_m3_vl_text",
+    }
+)
+RELEASE = (
+    attrs.evolve(
+        base_0_23.RELEASE,
+        name="vllm-0.33",
+        platforms=("cuda", "rocm"),
+        least_capability=(7, 5),
+        flags=_FLAGS,
+        variables=_VARIABLES,
+        refusals=(
+            *base_0_23.RELEASE.refusals,
+            _refusals.cache_has_models_dtype,
+            _refusals.recurrent_caching_is_chunked,
+            _refusals.stages_agree_on_layout,
+        ),
+        faults=[_refusals.experts_take_the_dtype],
+        implementations=base_0_23.RELEASE.implementations.revised(
+            generic="glm gpt_neox olmo olmo2 olmo3 phi seed_oss starcoder2", spare_towers=False
+        ),
+        yarn_extends_context=False,
+        batches_in_flight=overlapped_batches,
+        sampler=widening_sampler,
+        card_sampler=_card_sampler,
+        charges_token_counts=True,
+        rule=_rules.after_profile,
+        counts_null_block=True,
+        checkpoints_delta_nets=_has_checkpointing_prefill,
+    )
+    .vary("rocm", backends=rocm.BACKENDS, quantizations=on_rocm(METHODS))
+    .vary("cuda", uncompiled_families=UNCOMPILED)
+)

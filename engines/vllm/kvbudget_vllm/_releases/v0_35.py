@@ -5,7 +5,7 @@ import attrs
 from kvbudget_vllm import _refusals
 from kvbudget_vllm._attention import cuda
 from kvbudget_vllm._attention.backend import Blocks, Layer
-from kvbudget_vllm._releases import v0_34
+from kvbudget_vllm._releases import v0_33, v0_34
 
 _FLAGS = v0_34.RELEASE.flags.revised(
     harmless="""data-parallel-coordinator-startup-timeout-seconds dbo-schedule ec-events-config
@@ -65,4 +65,4 @@ RELEASE = attrs.evolve(
     checkpoints_delta_nets=lambda card, part: True,
     aligns_all_stages=True,
     drafts_apart=True,
-).vary("cuda", uncompiled_families=frozenset({"qwen3_5_moe_text", "qwen3_5_text"}))
+).vary("cuda", uncompiled_families=v0_33.UNCOMPILED | {"qwen3_5_moe_text", "qwen3_5_text"})
