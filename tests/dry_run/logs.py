@@ -13,7 +13,8 @@ from kvbudget.cards import find_card, list_cards
 from kvbudget_fake import FakeDevice
 
 # Logs that name no card of the catalogue, by their totals in GiB, with one of the same generation.
-LIKE = {6.0: "l4", 7.65: "a10", 8.0: "a10", 23.55: "rtx-3090", 61.27: "ascend-910b-64gb"}
+LIKE = {6.0: "l4", 7.65: "a10", 8.0: "a10", 23.55: "rtx-3090", 47.4: "rtx-a6000"}
+LIKE |= {61.27: "ascend-910b-64gb", 95.01: "rtx-pro-6000"}
 
 
 class Log(NamedTuple):

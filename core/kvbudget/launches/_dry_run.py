@@ -82,7 +82,8 @@ class DryRunServer(Server):
         flags = self.engine.flags
         engine_words(launch, flags)  # Refuses an unknown value that could move memory.
         words = self._new_parser().parse_known_args([_marked(each) for each in launch.words])[1]
-        models, groups = [], []
+        models: list[list[str]] = []
+        groups: list[list[str]] = []
         for group in _grouped([each for each in words if each != "--"], flags):
             (groups if group[0].startswith("-") else models).append(group)
         if len(models) > 1:

@@ -42,7 +42,7 @@ def install(simulation: Simulation) -> None:
     def zeros(function: Any, *args: Any, **kwargs: Any) -> Any:
         """The kernel's fresh pages hold zeros already."""
         pinned, device = kwargs.pop("pin_memory", False), carrier_for(kwargs.pop("device", None))
-        if str(device) == "cpu" and kwargs.keys() <= {"dtype"}:
+        if (pinned or str(device) == "cpu") and kwargs.keys() <= {"dtype"}:
             model = function(*args, **kwargs, device="meta")
             if model.nbytes >= _LARGE_BYTES:
                 pages = mmap.mmap(-1, model.nbytes, mmap.MAP_PRIVATE | _UNRESERVED)

@@ -69,7 +69,7 @@ class LoneRank:
         """torch makes a group's communicator at its first collective on a card."""
         from torch.testing._internal.distributed import fake_pg  # noqa: F401 (it registers itself)
 
-        rank_type = collectives.Rank
+        rank_type = vars(collectives)["Rank"]
 
         def joining(group: Any, session: Any) -> Any:
             if group.size() > 1 and group.group_name not in self._connected:
@@ -83,7 +83,7 @@ class LoneRank:
                 self._made_communicator()
             nccl._start(runtime, communicator, ranks)
 
-        collectives.Rank = joining  # type: ignore[assignment,misc]
+        vars(collectives)["Rank"] = joining
 
     def _get(self, kind: str, source: int) -> Any:
         while True:

@@ -42,7 +42,7 @@ def keep_bytecode_in(folder: str) -> None:
             pass
         return folder + os.path.abspath(path)  # noqa: PTH100
 
-    bytecode.cache_from_source = cache_from_source
+    vars(bytecode)["cache_from_source"] = cache_from_source
     sys.dont_write_bytecode = False
 
 

@@ -5,12 +5,14 @@ These guard against what engines do unasked. They are no sandbox for hostile cod
 
 import ctypes
 import errno
+import importlib
 import os
 import platform
 import signal
 import struct
 import sys
 from collections.abc import Callable, Sequence
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
@@ -73,11 +75,14 @@ def end_with_parent() -> None:
 def confine(writable: Sequence[str], refused: Callable[[str], object]) -> None:
     """Confine this process and its descendants for good. It must have only one thread.
 
-    ``refused`` is told of what Python code tried. The kernel also stops compiled code.
+    ``refused`` is told of what Python code tried. The kernel also stops compiled code. Named shared
+    memory moves to the first ``writable`` folder, away from that of any real server.
     """
     folders = [os.path.realpath(each) for each in writable if Path(each).is_dir()]
     _call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-    _restrict_files(folders)
+    # Python's locks between processes are files there, which it removes as soon as they are made.
+    _restrict_files([*folders, *filter(os.path.isdir, ["/dev/shm"])])
+    _move_shared_memory(folders[0])
     _restrict_calls()
     sys.addaudithook(_auditor(folders, refused))
 
@@ -107,6 +112,15 @@ def _restrict_files(folders: Sequence[str]) -> None:
         os.close(place)
     _call("syscall", _RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)
+
+
+def _move_shared_memory(folder: str) -> None:
+    vars(importlib.import_module("_posixshmem")).update(
+        shm_open=lambda path, flags, mode=0o777: os.open(f"{folder}/shm-{path[1:]}", flags, mode),
+        shm_unlink=lambda path: Path(f"{folder}/shm-{path[1:]}").unlink(),
+    )
+    # It would start a program, to remove what is left over.
+    vars(resource_tracker).update(register=lambda *_: None, unregister=lambda *_: None)
 
 
 def _restrict_calls() -> None:

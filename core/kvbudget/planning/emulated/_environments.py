@@ -180,7 +180,8 @@ def _newest_release(runner: Runner, wanted: str | None) -> str:
     if wanted:
         runner.disk_bytes(wanted)
     listing = "".join(_pip(sys.executable, "index", "versions", "--pre", runner.distribution))
-    offered = re.findall(r"[\w.]+", listing.partition("Available versions:")[2].partition("\n")[0])
+    line = listing.partition("Available versions:")[2].partition("\n")[0]
+    offered: list[str] = re.findall(r"[\w.]+", line)
     if fitting := [each for each in offered if _matches(each, wanted)]:
         return max(fitting, key=_order)
     near = [each for each in offered if _order(each)[:2] == _order(wanted or "")[:2]] or offered

@@ -209,8 +209,7 @@ def _with_places(setup: dict[str, Any], folder: Path) -> dict[str, Any]:
         "metadata": sorted({str(getattr(point.dist, "_path", "")) for point in points} - {""}),
         "bytecode": str(bytecode),
         "folder": str(folder),
-        # Python's own locks between processes are files in /dev/shm.
-        "writable": [str(folder), str(bytecode), "/dev/shm", *setup["guards"]],
+        "writable": [str(folder), str(bytecode), *setup["guards"]],
         "variables": variables | {name: str(place) for name, place in places.items()},
     }
 

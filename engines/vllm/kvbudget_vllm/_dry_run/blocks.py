@@ -34,9 +34,8 @@ def describe(config: Any, pool: Any, block_cost: int, printed_tokens: int | None
             return 0
         with mock.patch.object(model, "max_model_len", length):
             chosen = dataclasses.replace(pool, kv_cache_groups=groups)
-            return round(
-                blocks / kv_cache_utils.get_max_concurrency_for_kv_cache_config(config, chosen)
-            )
+            held: float = kv_cache_utils.get_max_concurrency_for_kv_cache_config(config, chosen)
+        return round(int(blocks) / held)
 
     length = model.max_model_len
     admitted = needed(length)

@@ -1,6 +1,7 @@
 """Standing in for torch.compile, which would take minutes, and for all but the largest graphs."""
 
 import inspect
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -69,7 +70,7 @@ class Compiler:
 
     def __init__(self, host: Host, config: Any, meter: Meter, *, cold: bool) -> None:
         self._host, self._config, self._meter, self._cold = host, config, meter, cold
-        self.on_compile = lambda: None
+        self.on_compile: Callable[[], None] = lambda: None
         compilation = config.compilation_config
         self._ahead_of_time = envs.VLLM_USE_AOT_COMPILE and compilation.backend != "eager"
         self._cold |= envs.VLLM_DISABLE_COMPILE_CACHE

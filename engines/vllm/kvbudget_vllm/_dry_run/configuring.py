@@ -20,7 +20,7 @@ _TOKENIZER_FILES = "tokenizer.json", "vocab.*", "*.model", "*.model.v*", "tekken
 _PROCESSOR_FILES = "*processor_config.json", "tekken.json"
 _QUANTIZATION_FILES = "hf_quant_config.json", "quant_model_description.json"
 # Whatever their values, the rank that is started here is the first of the first node.
-_REPLACED = {
+_REPLACED: dict[str, Any] = {
     "load_format": "dummy",
     "model_loader_extra_config": {},
     "model_weights": "",

@@ -11,7 +11,8 @@ _OUT_OF_ROOM = re.compile(
 )
 _OUR_DOING = re.compile(
     r"a dry run|skip.tokenizer.init|tokenizer (is|must)|load.format|\bdummy\b|offline|repository ID"
-    r"|No such file|\bnvcc\b|CUDA_HOME|CUDA toolkit|multicast|NVLink|NVLS|IMEX|fabric|P2P|symmetric mem",
+    r"|No such file|\bnvcc\b|CUDA_HOME|CUDA toolkit"
+    r"|multicast|NVLink|NVLS|IMEX|fabric|P2P|symmetric mem",
     re.IGNORECASE,
 )
 _ENGINE_PACKAGES = "vllm", "vllm_ascend"

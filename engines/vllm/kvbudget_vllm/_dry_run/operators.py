@@ -9,6 +9,7 @@ from kvbudget.planning.emulated import Remark, Simulation
 
 _MULTIPROCESSORS = 16  # cudaDevAttrMultiProcessorCount
 _SORT_BYTES_PER_ROW = 16
+_MLA_WORKSPACE = "_C::sm100_cutlass_mla_get_workspace_size"
 
 
 def _card() -> Any:
@@ -46,12 +47,12 @@ _RULES: dict[str, Callable[[Any], Any]] = {
 
 
 def add_rules(simulation: Simulation) -> None:
-    def unknown_size(name: str) -> Callable[[Any], int]:
-        return lambda call: simulation.remark(Remark("size", name)) or 0
+    def unknown_size(_call: Any) -> int:
+        simulation.remark(Remark("size", _MLA_WORKSPACE))
+        return 0
 
     for name, rule in _RULES.items():
         simulation.add_rule(name, rule)
     for name in "_C::get_cuda_view_from_cpu_tensor", "_C::weak_ref_tensor":
         simulation.add_rule(name, lambda call: simulation.borrow(call[0]))
-    for name in ("_C::sm100_cutlass_mla_get_workspace_size",):
-        simulation.add_rule(name, unknown_size(name))
+    simulation.add_rule(_MLA_WORKSPACE, unknown_size)

@@ -157,8 +157,8 @@ def _settings(config: Any) -> dict[str, Any]:
 
 def _labels(outcome: Outcome) -> dict[str, str]:
     settings = _settings(outcome.config)
-    names = "dtype", "max_num_batched_tokens", "max_num_seqs"
-    names += "tensor_parallel_size", "pipeline_parallel_size"
+    names = ["dtype", "max_num_batched_tokens", "max_num_seqs"]
+    names += ["tensor_parallel_size", "pipeline_parallel_size"]
     labels = {name: str(settings[name]) for name in names}
     labels |= {"device": outcome.host.card.name, "dry_run": outcome.host.engine}
     if (path := Path(outcome.config.model_config.model, "config.json")).exists():

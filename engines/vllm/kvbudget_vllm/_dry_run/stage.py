@@ -123,7 +123,7 @@ class Stage:
             growth = getattr(cache, "torch_reserve_growth_bytes", 0)
             self._meter.raise_transient(max(cache.reserved_headroom_bytes, growth))
         self._meter.finished(started=started)
-        models = [getattr(self._runner, "model", None)] if started else []
+        models: list[Any] = [getattr(self._runner, "model", None)] if started else []
         parameters = [
             p for each in models if hasattr(each, "parameters") for p in each.parameters()
         ]
@@ -213,7 +213,7 @@ def _replace_nvlink_exchange(config: Any) -> bool:
 
 
 def _exchange_buffers(config: Any) -> Figure:
-    """There is room for a batch from each rank: as sent, in 4 to 16 bits, and as returned, in 16."""
+    """They hold a batch from each rank: as sent, in 4 to 16 bits, and as returned, in 16."""
     ranks = config.parallel_config.data_parallel_size * config.parallel_config.tensor_parallel_size
     values = (
         ranks
