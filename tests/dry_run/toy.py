@@ -110,7 +110,7 @@ def widen(host, weights):
 
 
 def hang(host, weights):
-    print("hanging in", os.getpid(), os.getcwd())
+    print("hanging in", os.getpid(), Path.cwd())
     time.sleep(600)
 
 
