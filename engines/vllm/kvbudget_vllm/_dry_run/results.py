@@ -8,9 +8,10 @@ from typing import Any
 
 import attrs
 
-from kvbudget import format_size, rules
+from kvbudget import format_size
 from kvbudget.planning import Advice, Memory, Plan, Stage, Verdict, config_fingerprint
 from kvbudget.planning.emulated import Failure, Host, Job
+from kvbudget.rules import requested as share_of_card
 from kvbudget_vllm._dry_run import blocks
 from kvbudget_vllm._dry_run.stage import Report
 
@@ -120,7 +121,7 @@ def _memory(outcome: Outcome, report: Report, block_cost: int) -> Memory:
     overridden = cache_config.num_gpu_blocks_override is not None
     sized_late = outcome.pool and (extensible or overridden)
     charged = ["weights", "activations", "non_torch", *["graphs"] * report.charges_graphs]
-    requested = rules.requested(outcome.host.card.total_bytes, _utilization(outcome.config))
+    requested = share_of_card(outcome.host.card.total_bytes, _utilization(outcome.config))
     if extensible and _utilization(outcome.config) == 1:
         charged.append("context")
     return report.meter.memory(
