@@ -8,9 +8,10 @@ from typing import Any
 
 import attrs
 
-from kvbudget import format_size, rules
+from kvbudget import format_size
 from kvbudget.planning import Advice, Memory, Plan, Stage, Verdict, config_fingerprint
 from kvbudget.planning.emulated import Failure, Host, Job
+from kvbudget.rules import requested as share_of_card
 from kvbudget_vllm._dry_run import blocks
 from kvbudget_vllm._dry_run.stage import Report
 
@@ -120,7 +121,7 @@ def _memory(outcome: Outcome, report: Report, block_cost: int) -> Memory:
     overridden = cache_config.num_gpu_blocks_override is not None
     sized_late = outcome.pool and (extensible or overridden)
     charged = ["weights", "activations", "non_torch", *["graphs"] * report.charges_graphs]
-    requested = rules.requested(outcome.host.card.total_bytes, _utilization(outcome.config))
+    requested = share_of_card(outcome.host.card.total_bytes, _utilization(outcome.config))
     if extensible and _utilization(outcome.config) == 1:
         charged.append("context")
     return report.meter.memory(
@@ -157,8 +158,8 @@ def _settings(config: Any) -> dict[str, Any]:
 
 def _labels(outcome: Outcome) -> dict[str, str]:
     settings = _settings(outcome.config)
-    names = "dtype", "max_num_batched_tokens", "max_num_seqs"
-    names += "tensor_parallel_size", "pipeline_parallel_size"
+    names = ["dtype", "max_num_batched_tokens", "max_num_seqs"]
+    names += ["tensor_parallel_size", "pipeline_parallel_size"]
     labels = {name: str(settings[name]) for name in names}
     labels |= {"device": outcome.host.card.name, "dry_run": outcome.host.engine}
     if (path := Path(outcome.config.model_config.model, "config.json")).exists():
