@@ -9,10 +9,11 @@ from kvbudget._errors import InputError, UnsupportedError
 from kvbudget.models._config import MOST_LAYERS, Config
 from kvbudget.models._files import ModelFiles
 from kvbudget.models._model import Model, read_model
-from kvbudget.models._parts import Attention, Layer, Matrix, Part, Shard, Split
+from kvbudget.models._parts import Attention, Experts, Layer, Matrix, Mlp, Part, Shard, Split
 from kvbudget.models._quantization import Format, Quantization
+from kvbudget.models._sparse import CompressedAttention, Indexer
 
-__all__ = ["Draft", "built_in_draft", "read_draft", "speculator_defaults"]
+__all__ = ["Draft", "built_in_draft", "built_in_dspark", "read_draft", "speculator_defaults"]
 
 _NAME = "the draft's config.json"
 _LLAMAS = ("Llama", "MiniMaxM2", "Mistral", "Qwen2_5vl", "Qwen3vl")
@@ -34,15 +35,17 @@ _SHAPE_FIELDS = (
     *("rope_scaling", "rope_parameters", "dtype", "torch_dtype"),
 )
 _LATENT_FIELDS = ("q_lora_rank", "kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim")
+_DSPARK_STAGES = 3
 _SLIDING = "sliding_attention"
 
 
 class Draft(NamedTuple):
     """``model`` has the draft's own layers, and its vocabulary is the one that it scores.
 
-    It reads so many ``hidden_states`` of each token from its target. ``own_head`` is None where only
-    the weights' values say whether the target's head is used instead, and so is ``own_embedding``.
-    ``tokens`` is how many it was trained to propose, if its config says.
+    It reads so many ``hidden_states`` of each token from its target. ``own_head`` is None where
+    its files do not show whether the target's is used instead, and so is ``own_embedding``.
+    ``tokens`` is how many it was trained to propose, if its config says. With ``queries_anchor``
+    the last accepted token is among its queries. ``lacks`` is a field without which it cannot load.
     """
 
     model: Model
@@ -52,6 +55,7 @@ class Draft(NamedTuple):
     own_embedding: bool | None = False
     tokens: int | None = None
     queries_anchor: bool = False
+    lacks: str | None = None
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -118,82 +122,122 @@ def _with_layers(model: Model, layers: list[Layer], **changes: Any) -> Model:
     )
 
 
-def _last_layers(fields: Mapping[str, Any], target: Model, count: int) -> list[Layer]:
-    """The layers that would follow the target's, where it lists one entry for each."""
-    total = len(target.layers)
-    longer = {
-        key: [*value, *value[-1:] * count]
-        for key, value in target.config.fields.items()
-        if isinstance(value, list) and total <= len(value) < total + count
-    }
-    changes = longer | {"num_hidden_layers": total + count}
-    return list(read_model(fields, changes).layers[total:])
+def _last_with(target: Model, *kinds: Any) -> Layer:
+    """The target's last layer that has a part of each kind of which it has any."""
+    wanted = [kind for kind in kinds if target.has(kind)]
+    for layer in reversed(target.layers):
+        if all(any(isinstance(part, kind) for part in layer) for kind in wanted):
+            return layer
+    raise UnsupportedError("the MTP module of this model is not modelled")
 
 
-def _full_attention(fields: Mapping[str, Any], target: Model, count: int) -> list[Layer]:
-    changes = {"num_hidden_layers": count, "layer_types": ["full_attention"] * count}
-    return list(read_model(fields, changes).layers)
+def _like_the_last(target: Model) -> list[Layer]:
+    return [_last_with(target, Attention, Experts, Indexer)]
 
 
-def _by_own_pattern(fields: Mapping[str, Any], target: Model, count: int) -> list[Layer]:
+def _uncompressed(target: Model) -> list[Layer]:
+    parts = (part for part in target.layers[-1] if not isinstance(part, Indexer))
+    return [
+        tuple(
+            attrs.evolve(part, stride=1) if isinstance(part, CompressedAttention) else part
+            for part in parts
+        )
+    ]
+
+
+def _by_own_pattern(target: Model) -> list[Layer]:
     config = target.config
-    changes = {
-        "hybrid_override_pattern": config.text("mtp_hybrid_override_pattern"),
-        "layers_block_type": config.items("mtp_layers_block_type"),
-        "layer_types": None,
-    }
-    return list(read_model(fields, changes).layers)
+    names = config.text("mtp_hybrid_override_pattern") or config.items("mtp_layers_block_type")
+    kinds = {"*": Attention, "attention": Attention, "full_attention": Attention}
+    if not names or any(name not in (*kinds, "E", "moe") for name in names):
+        raise UnsupportedError("only MTP modules of attention and experts are modelled")
+    return [_last_with(target, kinds.get(name, Experts)) for name in names]
 
 
-def _windowed_dense(fields: Mapping[str, Any], target: Model, count: int) -> list[Layer]:
-    changes = {"num_hidden_layers": 1, "hybrid_layer_pattern": [1], "moe_layer_freq": [0]}
-    return list(read_model(fields, changes).layers)
+def _windowed_and_dense(target: Model) -> list[Layer]:
+    windowed = (each for each in target.parts if isinstance(each, Attention) and each.span)
+    return [(*list(windowed)[:1], Mlp(width=target.config.size("intermediate_size")))]
 
 
-class _Heads(NamedTuple):
+class _Modules(NamedTuple):
     """How a family's checkpoint holds its multi-token prediction (MTP) modules.
 
-    ``count`` names their number, which is otherwise ``usual``. They follow the target's layers, or
-    go by a ``prefix``. Each joins an embedding to a hidden state by a matrix, which may be named
-    for quantization, and ``split`` over the ranks.
+    ``count_field`` has their number, which is otherwise ``usual``. They follow the target's
+    layers, or go by a ``prefix``. Each joins an embedding to a hidden state by a matrix, which is
+    quantized only if it has the name ``joiner``, and may be ``split`` over the ranks.
     """
 
-    layers: Callable[[Mapping[str, Any], Model, int], list[Layer]] = _last_layers
-    count: str = "num_nextn_predict_layers"
+    layers: Callable[[Model], list[Layer]] = _like_the_last
+    count_field: str = "num_nextn_predict_layers"
     usual: int = 0
     prefix: str = ""
     joiner: str | None = None
     split: bool = False
 
 
-_QWEN = _Heads(_full_attention, usual=1, prefix="mtp", joiner="fc", split=True)
-_HEADS = {
-    **dict.fromkeys(("deepseek_v3", "glm4_moe", "glm4_moe_lite", "mimo"), _Heads()),
-    "mimo_v2_flash": _Heads(_windowed_dense, count="", usual=1, prefix="mtp"),
-    "nemotron_h": _Heads(_by_own_pattern, prefix="mtp", joiner="eh_proj", split=True),
-    "qwen3_5_moe_text": _QWEN._replace(count="mtp_num_hidden_layers"),
-    "qwen3_5_text": _QWEN._replace(count="mtp_num_hidden_layers"),
+_QWEN = _Modules(usual=1, prefix="mtp", joiner="fc", split=True)
+_MODULES = {
+    **dict.fromkeys(("deepseek_v3", "deepseek_v32", "glm_moe_dsa"), _Modules()),
+    **dict.fromkeys(("glm4_moe", "glm4_moe_lite", "mimo"), _Modules()),
+    "deepseek_v4": _Modules(_uncompressed, usual=1, prefix="mtp", joiner="e_proj"),
+    "mimo_v2_flash": _Modules(_windowed_and_dense, count_field="", usual=1, prefix="mtp"),
+    **dict.fromkeys(
+        ("minimax_m3", "minimax_m3_vl_text"),
+        _Modules(count_field="num_mtp_modules", usual=1, prefix="mtp", joiner="eh_proj"),
+    ),
+    "nemotron_h": _Modules(_by_own_pattern, prefix="mtp", joiner="eh_proj", split=True),
+    "qwen3_5_moe_text": _QWEN._replace(count_field="mtp_num_hidden_layers"),
+    "qwen3_5_text": _QWEN._replace(count_field="mtp_num_hidden_layers"),
     "qwen3_next": _QWEN,
 }
 
 
-def built_in_draft(files: ModelFiles, target: Model, quantization: Quantization | None) -> Draft:
+def built_in_draft(target: Model, quantization: Quantization | None) -> Draft:
     """The multi-token prediction modules that a model's own checkpoint has."""
-    heads = _HEADS.get(target.family_name)
-    if heads is None:
+    modules = _MODULES.get(target.family_name)
+    if modules is None:
         raise UnsupportedError(f"MTP modules are not modelled for {target.family_name}")
-    count = target.config.size(heads.count, heads.usual, least=0)
+    count = target.config.size(modules.count_field, modules.usual, least=0)
     if not 0 < count <= MOST_LAYERS:
-        raise InputError(f"this checkpoint has no MTP module ({heads.count!r}); name a draft model")
+        raise InputError(
+            f"this checkpoint has no MTP module ({modules.count_field!r}); name a draft"
+        )
     hidden = target.hidden
-    joiner = _Projection(name=heads.joiner, outputs=hidden, inputs=2 * hidden, split=heads.split)
-    layers = heads.layers(files.config, target, count)
-    starts = range(0, len(layers), max(1, len(layers) // count))
-    joined = [(*layer, joiner) if index in starts else layer for index, layer in enumerate(layers)]
+    joiner = _Projection(
+        name=modules.joiner, outputs=hidden, inputs=2 * hidden, split=modules.split
+    )
+    first, *later = modules.layers(target)
     return Draft(
-        model=_with_layers(target, joined, rotary_elements=0),
-        quantization=quantization and _renumbered(quantization, len(target.layers), heads.prefix),
+        model=_with_layers(target, [(*first, joiner), *later] * count, rotary_elements=0),
+        quantization=quantization and _renumbered(quantization, len(target.layers), modules.prefix),
         tokens=count,
+    )
+
+
+def built_in_dspark(target: Model, quantization: Quantization | None) -> Draft:
+    """The stages that DeepSeek's DSpark checkpoints have in place of an MTP module."""
+    if not target.has(CompressedAttention):
+        raise UnsupportedError(f"a built-in DSpark draft is not modelled for {target.family_name}")
+    config, hidden = target.config, target.hidden
+    states = len(config.items("dspark_target_layer_ids"))
+    rank = config.size("dspark_markov_rank", 0)
+    added = (
+        _Projection(name="main_proj", outputs=hidden, inputs=states * hidden),
+        _Projection(name=None, outputs=2 * target.vocab, inputs=rank),
+    )
+    count = config.checked_size("num_hidden_layers", config.size("n_mtp_layers", _DSPARK_STAGES))
+    first, *later = _uncompressed(target) * count
+    return Draft(
+        model=_with_layers(target, [(*first, *added), *later], rotary_elements=0),
+        quantization=quantization and _renumbered(quantization, len(target.layers), "mtp"),
+        hidden_states=states,
+        tokens=config.optional_size("dspark_block_size"),
+        queries_anchor=True,
+        lacks=None
+        if states and rank
+        else "dspark_markov_rank"
+        if states
+        else "dspark_target_layer_ids",
     )
 
 
@@ -227,7 +271,7 @@ def _flattened(fields: Mapping[str, Any], method: str) -> Config:
 
 
 def read_draft(files: ModelFiles, method: str, target: Model) -> Draft:
-    """A checkpoint for ``eagle``, ``eagle3``, ``dflash`` or ``dspark``, which drafts for ``target``."""
+    """A checkpoint that drafts for ``target`` by eagle, eagle3, dflash or dspark."""
     config = _flattened(files.config, method)
     architecture = str(next(iter(config.items("architectures")), ""))
     family = _CLASSES[method].get(architecture)
@@ -248,11 +292,7 @@ def read_draft(files: ModelFiles, method: str, target: Model) -> Draft:
     if method == "dspark":
         rank = config.size("markov_rank")
         added.append(_Projection(name=None, outputs=model.vocab + vocab, inputs=rank))
-    saved_head = bool(files.checkpoint and files.checkpoint.nbytes("head", 2))
-    same_width = hidden == target.hidden
-    own_head: bool | None = vocab != target.vocab or not same_width
-    if not own_head and (saved_head or (method == "eagle3" and not files.checkpoint)):
-        own_head = None
+    own_head, own_embedding = _unshared(files, method, model, vocab, target)
     anchor = config.section("dflash_config").get("sample_from_anchor")
     anchor = config.get("sample_from_anchor") if anchor is None else anchor
     return Draft(
@@ -260,10 +300,24 @@ def read_draft(files: ModelFiles, method: str, target: Model) -> Draft:
         quantization=files.quantization,
         hidden_states=states,
         own_head=own_head,
-        own_embedding=None if same_width and method.startswith("eagle") else not same_width,
+        own_embedding=own_embedding,
         tokens=config.optional_size("block_size") if method == "dspark" else None,
         queries_anchor=method == "dspark" if anchor is None else bool(anchor),
     )
+
+
+def _unshared(
+    files: ModelFiles, method: str, model: Model, vocab: int, target: Model
+) -> tuple[bool | None, bool | None]:
+    """Whether a draft has a head and an embedding of its own, which it needs for other shapes."""
+    if model.hidden != target.hidden:
+        return True, True
+    saved = files.checkpoint
+    head = bool(saved.nbytes("head", 1)) if saved else None if method == "eagle3" else False
+    # A saved embedding is most often a copy of the target's, which then takes its place.
+    small = saved and saved.nbytes("embedding", 1) < model.vocab * model.hidden
+    embedding = None if method.startswith("eagle") and not small else False
+    return vocab != target.vocab or head, embedding
 
 
 def _layers_alone(config: Config, family: str) -> Model:

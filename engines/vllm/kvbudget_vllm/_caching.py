@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kvbudget.models import Model
+from kvbudget.models import GatedDeltaNet, Mamba2, Model
 from kvbudget.planning import Request
 from kvbudget_vllm._attention.choice import Kernels
 from kvbudget_vllm._batch import Batch, Context
@@ -15,6 +15,10 @@ from kvbudget_vllm._parallel import Parallel
 from kvbudget_vllm._release import Release
 from kvbudget_vllm._settings import Settings
 from kvbudget_vllm._variables import Variables
+
+
+def is_recurrent(model: Model) -> bool:
+    return model.has(GatedDeltaNet) or model.has(Mamba2)
 
 
 class Caching(NamedTuple):

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import attrs
 
 from kvbudget import GiB, InputError, UnsupportedError
-from kvbudget.models import Config, Model
+from kvbudget.models import CompressedAttention, Config, Model
 from kvbudget.planning import Request
 from kvbudget_vllm._allowances import Allowance, Worker
+from kvbudget_vllm._caching import is_recurrent
 from kvbudget_vllm._quirks import has_layers
 from kvbudget_vllm._settings import Settings
 
@@ -133,14 +134,10 @@ def _check_allocator(request: Request, settings: Settings, names: str) -> None:
         )
 
 
-def _is_recurrent(model: Model) -> bool:
-    return any(hasattr(part, "kernel") for part in model.parts)
-
-
 def _has_several_groups(model: Model) -> bool:
     local = has_layers(model, "sliding") or has_layers(model, "chunked")
-    compressed = bool(model.config.get("compress_ratios"))
-    return _is_recurrent(model) or compressed or (local and has_layers(model, "full"))
+    compressed = model.has(CompressedAttention)
+    return is_recurrent(model) or compressed or (local and has_layers(model, "full"))
 
 
 def _check_one_group(
@@ -151,7 +148,7 @@ def _check_one_group(
             f"this model's blocks depend on whether {names} serves several cache groups, "
             "which is not known"
         )
-    if _is_recurrent(model) or settings.disable_hybrid_kv_cache_manager is False:
+    if is_recurrent(model) or settings.disable_hybrid_kv_cache_manager is False:
         raise InputError(
             f"{names} does not serve the several cache groups of this model; use another connector"
         )

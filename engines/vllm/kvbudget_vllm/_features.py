@@ -6,7 +6,15 @@ import attrs
 
 from kvbudget import InputError
 from kvbudget.cards import Card
-from kvbudget.models import Location, Model, ModelFiles, Weights, count_weights, read_files
+from kvbudget.models import (
+    Location,
+    Model,
+    ModelFiles,
+    Quantization,
+    Weights,
+    count_weights,
+    read_files,
+)
 from kvbudget.planning import Request
 from kvbudget_vllm import _quantization
 from kvbudget_vllm._attention import rocm
@@ -79,7 +87,7 @@ def settle(request: Request, release: Release, settings: Settings, files: ModelF
     if settings.speculative_config:
         from kvbudget_vllm._speculation.choice import choose_speculation
 
-        speculation = choose_speculation(request, release, settings, files, model, quantization)
+        speculation = choose_speculation(request, release, settings, model, quantization)
     if settings.has_connector:
         from kvbudget_vllm._connectors import connect
 
@@ -106,14 +114,8 @@ def settle(request: Request, release: Release, settings: Settings, files: ModelF
     reuse(_quantization.check_groups, weights, parallel.split)
 
     workspace = Workspace(batch.tokens, variables.vllm_flashinfer_workspace_buffer_size)
-    kernels = choose_kernels(model, quantization, dtypes, settings, release, card, workspace)
     caching = Caching(request, release, settings, variables, model, parallel, context, batch)
-    if speculation:
-        from kvbudget_vllm._speculation.caches import lay_out_speculating
-
-        kernels, pool = lay_out_speculating(caching, speculation, dtypes, kernels, workspace)
-    else:
-        pool = caching.pool(caching.stages(model, dtypes, kernels), caching.paging(kernels))
+    kernels, pool = _lay_out(caching, quantization, dtypes, speculation, workspace)
     features = Features(
         card=card,
         files=files,
@@ -138,12 +140,38 @@ def settle(request: Request, release: Release, settings: Settings, files: ModelF
     return features
 
 
+def _lay_out(
+    caching: Caching,
+    quantization: Quantization | None,
+    dtypes: Dtypes,
+    speculation: "Speculation | None",
+    workspace: Workspace,
+) -> tuple[Kernels, BlockPool]:
+    request, release, settings, _, model, *_ = caching
+    if settings.has_cache_formats and dtypes.quantized_cache:
+        from kvbudget_vllm._cache_formats import lay_out_formats
+
+        return lay_out_formats(caching, dtypes, workspace)
+    kernels = choose_kernels(
+        model, quantization, dtypes, settings, release, request.card, workspace
+    )
+    if speculation:
+        from kvbudget_vllm._speculation.caches import lay_out_speculating
+
+        return lay_out_speculating(caching, speculation, dtypes, kernels, workspace)
+    return kernels, caching.pool(caching.stages(model, dtypes, kernels), caching.paging(kernels))
+
+
 def _with_backends_in_use(
     release: Release, card: Card, model: Model, settings: Settings, variables: Variables
 ) -> Release:
     backends = release.backends
     if card.platform == "rocm" and (variables.vllm_rocm_use_aiter or settings.has_connector):
         backends = rocm.as_switched(backends, variables, connected=settings.has_connector)
+    if settings.has_cache_formats and card.platform in ("cuda", "rocm"):
+        from kvbudget_vllm import _cache_formats
+
+        backends = _cache_formats.backends(backends)
     if settings.decode_context_parallel_size > 1:
         from kvbudget_vllm import _context_parallel
 

@@ -76,6 +76,16 @@ def rounded_state_is_half(features: "Features", settings: Settings) -> str | Non
     return None
 
 
+def checkpoint_has_its_draft(features: "Features", settings: Settings) -> str | None:
+    draft = features.speculation and features.speculation.draft
+    if not (draft and draft.lacks):
+        return None
+    return (
+        f"this checkpoint has no DSpark draft, as its config lacks {draft.lacks!r}; "
+        "plan the checkpoint that has one, or use the method mtp"
+    )
+
+
 def experts_take_the_dtype(features: "Features", settings: Settings) -> str | None:
     """Data-centre Blackwell's expert kernel is chosen whatever the dtype, and has only one."""
     model = features.model

@@ -19,6 +19,10 @@ from kvbudget.planning.toolkit import (
 
 _MOST_TOKENS = 1 << 27
 _MOST_RANKS = 4096
+NARROW_CACHES = (
+    *("int4_per_token_head", "nvfp4", "nvfp4_4over6", "turboquant_3bit_nc", "turboquant_4bit_nc"),
+    *("turboquant_k3v4_nc", "turboquant_k8v4"),
+)
 _EXPERT_KERNELS = """auto aiter aiter_flydsl_mxfp4_bf16 aiter_mega_moe aiter_triton_mxfp4_bf16
     aiter_triton_mxfp4_mxfp4 aiter_triton_mxfp8_mxfp8 b12x cutlass deep_gemm deep_gemm_mega_moe
     flashinfer_b12x flashinfer_cutedsl flashinfer_cutlass flashinfer_moe_ep_cutedsl
@@ -97,11 +101,13 @@ class Settings:
     kv_cache_dtype: str = setting(
         read_choice(
             *("auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2"),
+            *NARROW_CACHES,
             *("fp8_per_token_head", "int8_per_token_head", "fp8_ds_mla", "nvfp4_ds_mla"),
         ),
         "the dtype of the cache",
         "auto",
     )
+    kv_cache_dtype_skip_layers: tuple[str, ...] = setting(_names, "these stay unquantized", ())
     quantization: str | None = setting(str, "fp8 quantizes an unquantized checkpoint on loading")
     allow_deprecated_quantization: bool = setting(read_switch, "load FBGEMM's FP8", False)
     block_size: int | None = setting(read_count(1 << 20), "tokens in a block")
@@ -174,6 +180,10 @@ class Settings:
     )
     load_format: str = setting(_load_format, "mistral takes the consolidated weights", "auto")
     dropped_flags: tuple[str, ...] = setting(_names, argparse.SUPPRESS, ())
+
+    @property
+    def has_cache_formats(self) -> bool:
+        return self.kv_cache_dtype in NARROW_CACHES or bool(self.kv_cache_dtype_skip_layers)
 
     @property
     def has_connector(self) -> bool:

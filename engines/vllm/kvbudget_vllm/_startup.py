@@ -134,9 +134,12 @@ class _Rank:
             device.allocate(width * self._column_bytes * work.expert_batches)
         with watch_peaks(device) as warm:
             with held(device, self._encode()):
-                self._batch(None)
+                self._batch(work.sampler)
             if work.warms_up:
                 self._warm_up()
+            if work.warms_up and work.logits and work.verified_rows:
+                with held(device, self._hidden_bytes):
+                    _verify(device, work.logits._replace(rows=work.verified_rows))
         if work.compiled_embedding_bytes:
             # Tuning the first compiled kernel runs it on a stand-in for the embedding matrix.
             with watch_peaks(device) as cold:
@@ -154,16 +157,14 @@ class _Rank:
         spike(self._device, *[tower.width * column] * 4, raised, raised)
         return tokens * work.hidden * work.element_bytes
 
-    def _batch(self, prompt_logits: Logits | None) -> None:
+    def _batch(self, sampler: Sampler, prompt_logits: Logits | None = None) -> None:
         work, device = self._work, self._device
         with held(device, *[self._hidden_bytes] * (1 + work.kept_states)):
             self._forward()
             if work.logits:
-                work.sampler(device, work.logits)
+                sampler(device, work.logits)
             if prompt_logits:
                 plain_sampler(device, prompt_logits)
-            if prompt_logits and work.verified_rows:
-                _verify(device, prompt_logits._replace(rows=work.verified_rows))
 
     def _forward(self) -> None:
         """Besides the hidden states there is a residual, and an unfused norm's output."""
@@ -178,9 +179,9 @@ class _Rank:
                 )
 
     def _warm_up(self) -> None:
-        """The step by which an extensible cache is sized."""
+        """The step by which an extensible cache is sized. It samples greedily."""
         device = self._device
         device.empty_cache()
         reserved = device.reserved()
-        self._batch(self._work.prompt_logits)
+        self._batch(plain_sampler, self._work.prompt_logits)
         self._reserved_growth_bytes = device.reserved() - reserved

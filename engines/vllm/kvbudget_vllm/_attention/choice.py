@@ -71,16 +71,16 @@ def choose_kernels(
     )
 
 
-def beside_draft(target: Kernels, draft: Kernels, settings: Settings, release: Release) -> Kernels:
-    """A draft's backends have their say in the block size."""
-    classes = dict(draft.classes) | dict(target.classes)
-    settled = settings.block_size or release.block_size_is_forced or classes == dict(target.classes)
-    usual = target.block_size if settled else _usual_block_size(list(classes.values()), release)
-    return target._replace(
-        names=tuple(dict.fromkeys(target.names + draft.names)),
+def together(main: Kernels, further: Kernels, settings: Settings, release: Release) -> Kernels:
+    """The backends of further layers, such as a draft's, have their say in the block size."""
+    classes = dict(further.classes) | dict(main.classes)
+    settled = settings.block_size or release.block_size_is_forced or classes == dict(main.classes)
+    usual = main.block_size if settled else _usual_block_size(list(classes.values()), release)
+    return main._replace(
+        names=tuple(dict.fromkeys(main.names + further.names)),
         block_size=usual,
-        workspace_bytes=max(target.workspace_bytes, draft.workspace_bytes),
-        fault=target.fault or draft.fault,
+        workspace_bytes=max(main.workspace_bytes, further.workspace_bytes),
+        fault=main.fault or further.fault,
     )
 
 

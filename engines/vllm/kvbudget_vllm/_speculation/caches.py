@@ -1,14 +1,13 @@
 """What speculation changes in the cache: a draft's layers, and states for unverified tokens."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import attrs
 
 from kvbudget import UnsupportedError
-from kvbudget.models import Model, ceil_div
+from kvbudget.models import GatedDeltaNet, Mamba2, Model, ceil_div
 from kvbudget_vllm._attention.backend import Workspace
-from kvbudget_vllm._attention.choice import Kernels, beside_draft, choose_kernels
+from kvbudget_vllm._attention.choice import Kernels, choose_kernels, together
 from kvbudget_vllm._caching import Caching
 from kvbudget_vllm._dtypes import Dtypes
 from kvbudget_vllm._paging.groups import Group, Paging
@@ -35,7 +34,7 @@ def lay_out_speculating(
         )
         [own] = caching.draft_caches(draft.model, dtypes, chosen)
         _check_pages_divide(stages, own)
-        kernels = beside_draft(kernels, chosen, settings, release)
+        kernels = together(kernels, chosen, settings, release)
     paging = caching.paging(kernels)
     paging = attrs.evolve(paging, state_blocks=paging.state_blocks + speculation.tokens)
     if own and not apart:  # The target alone settles how many tokens match a recurrent state.
@@ -52,8 +51,10 @@ def _block_size(pool: BlockPool, paging: Paging) -> int:
 
 def _with_longer_convolutions(model: Model, tokens: int) -> Model:
     """A convolution's state also keeps the inputs of the tokens that may yet be rejected."""
-    parts: dict[Any, Any] = {
-        part: attrs.evolve(part, kernel=part.kernel + tokens) if hasattr(part, "kernel") else part  # type: ignore[misc]
+    parts = {
+        part: attrs.evolve(part, kernel=part.kernel + tokens)
+        if isinstance(part, GatedDeltaNet | Mamba2)
+        else part
         for part in model.parts
     }
     layers = {layer: tuple(map(parts.__getitem__, layer)) for layer in dict.fromkeys(model.layers)}
@@ -73,7 +74,7 @@ def _with_draft(
 
 
 def _check_pages_divide(stages: Sequence[StageCaches], draft: StageCaches) -> None:
-    """Beside recurrent layers, vLLM aligns a wider draft by a rule that holds only for multiples."""
+    """Beside recurrent layers, vLLM aligns a wider draft by a common multiple."""
     caches = [cache for stage in stages for cache in stage.values()]
     if any(cache.kind == "recurrent" for cache in caches):
         own = max(cache.unit_bytes for cache in caches if cache.kind != "recurrent")

@@ -6,9 +6,16 @@ import attrs
 
 from kvbudget import InputError, UnsupportedError
 from kvbudget.models import Config, Location, Model, ModelFiles, Quantization, read_files
-from kvbudget.models.drafts import Draft, built_in_draft, read_draft, speculator_defaults
+from kvbudget.models.drafts import (
+    Draft,
+    built_in_draft,
+    built_in_dspark,
+    read_draft,
+    speculator_defaults,
+)
 from kvbudget.planning import Request
 from kvbudget_vllm._batch import model_limit
+from kvbudget_vllm._caching import is_recurrent
 from kvbudget_vllm._implementations import as_configured
 from kvbudget_vllm._release import Release
 from kvbudget_vllm._settings import Settings
@@ -65,7 +72,6 @@ def choose_speculation(
     request: Request,
     release: Release,
     settings: Settings,
-    files: ModelFiles,
     model: Model,
     quantization: Quantization | None,
 ) -> Speculation:
@@ -76,7 +82,7 @@ def choose_speculation(
         own = _draft_files(request, name, config.text("revision") or None)
     kind, tokens = speculator_defaults(own.config) if own else ("", None)
     method = method or kind or _by_name(name)
-    draft = _draft(request, release, method, files, own, model, quantization)
+    draft = _draft(request, release, method, own, model, quantization)
     tokens = config.optional_size("num_speculative_tokens") or tokens or (draft and draft.tokens)
     tokens = tokens or (_SUFFIX_TOKENS if method == "suffix" else None)
     if not tokens or tokens > _MOST_TOKENS:
@@ -129,7 +135,6 @@ def _draft(
     request: Request,
     release: Release,
     method: str,
-    files: ModelFiles,
     own: ModelFiles | None,
     target: Model,
     quantization: Quantization | None,
@@ -137,10 +142,12 @@ def _draft(
     if method in _LOOKUPS:
         return None
     if method == "mtp" and own is None:
-        return request.reuse(built_in_draft, files, target, quantization)
+        return request.reuse(built_in_draft, target, quantization)
     if method == "mtp" and own:
         model = request.reuse(as_configured, own, release.implementations).model
-        return request.reuse(built_in_draft, own, model, own.quantization)
+        return request.reuse(built_in_draft, model, own.quantization)
+    if method == "dspark" and own is None:
+        return request.reuse(built_in_dspark, target, quantization)
     if own is None:
         raise InputError(f"the method {method} needs a draft; name it as 'model' in {_FLAG}")
     if method != "draft_model":
@@ -155,7 +162,7 @@ def _whole_model(files: ModelFiles, release: Release, target: Model) -> Draft:
             f"the draft has a vocabulary of {model.vocab:,} and its target of {target.vocab:,}; "
             "use a draft with the same"
         )
-    if model.tower or any(hasattr(part, "kernel") for part in model.parts):
+    if model.tower or is_recurrent(model):
         raise UnsupportedError("a draft model with a tower or recurrent layers is not modelled")
     return Draft(model, files.quantization, 0, own_head=not model.tied, own_embedding=True)
 
@@ -163,6 +170,8 @@ def _whole_model(files: ModelFiles, release: Release, target: Model) -> Draft:
 def _draft_settings(config: Config, settings: Settings, method: str) -> Settings:
     fields = attrs.fields_dict(Settings)
     changes = {"attention_backend": "auto"} if method in _PARALLEL else {}
+    if method == "dspark" and not config.text("model"):  # Its layers are of its target's kind.
+        changes = {}
     for name in _OWN_SETTINGS:
         if value := config.text(name):
             changes[name] = fields[name].metadata["read"](value)

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 
 from kvbudget import format_size
+from kvbudget.cards import Card
 from kvbudget.models import Split, Weights, count_weights, shards, vocab_rows
 from kvbudget.models.drafts import Draft
 from kvbudget_vllm._allowances import Allowance, Worker
+from kvbudget_vllm._loading import as_allocated
 from kvbudget_vllm._speculation.choice import Speculation
 from kvbudget_vllm._startup import Work
 
@@ -36,27 +38,25 @@ def _weights(worker: Worker, speculation: Speculation, draft: Draft) -> Allowanc
     element, model = features.dtypes.element_bytes, draft.model
     split = features.parallel.split
     weights = request.reuse(count_weights, model, element, draft.quantization, None)
-    nbytes = request.reuse(_layers_bytes, weights, split)
+    nbytes = _layers_bytes(weights, split, features.card)
     error = nbytes // 50 if draft.quantization else 0
     head = vocab_rows(model, split) * model.hidden * element
 
     embedding = vocab_rows(features.model, split) * model.hidden * element
     # A later stage has no embedding to share.
     own_embedding = True if layers.start else draft.own_embedding
-    nbytes += head * (draft.own_head is not False) + embedding * bool(own_embedding)
+    tables = {"output head": (head, draft.own_head), "embedding": (embedding, own_embedding)}
+    nbytes += sum(size for size, own in tables.values() if own)
     nbytes += _rotary_bytes(draft, features.context.length, element)
-    note = (
-        f"The draft ({speculation.method}, {speculation.tokens} tokens) has {format_size(nbytes)}"
-    )
-    note += " of the weights."
-    if own_embedding is None:
-        note += " It is taken to share its target's embedding."
-    below = error + head * (draft.own_head is None)
-    return Allowance(note, "weights", nbytes, below, error + embedding * (own_embedding is None))
+    unknown = {name: size for name, (size, own) in tables.items() if own is None}
+    note = f"The draft ({speculation.method}) has {format_size(nbytes)} of the weights."
+    if unknown:
+        note += f" It is taken to share its target's {' and '.join(unknown)}."
+    return Allowance(note, "weights", nbytes, error, error + sum(unknown.values()))
 
 
-def _layers_bytes(weights: Weights, split: Split) -> int:
-    return sum(weights.on_rank(range(len(weights.model.layers)), split))
+def _layers_bytes(weights: Weights, split: Split, card: Card) -> int:
+    return sum(as_allocated(weights.on_rank(range(len(weights.model.layers)), split), card))
 
 
 def _rotary_bytes(draft: Draft, length: int, element_bytes: int) -> int:
