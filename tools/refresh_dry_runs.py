@@ -65,6 +65,11 @@ def _figures(verdict: Verdict) -> dict[str, Any]:
     figures: dict[str, Any] = {"fits": verdict.fits}
     if verdict.memory:
         figures["memory"] = {name: getattr(verdict.memory, name).bytes for name in _FIGURES}
+        figures["estimated"] = [
+            [each.text.partition(":")[0].removeprefix("Estimated for "), each.figure, each.bytes]
+            for each in verdict.assumptions
+            if each.bytes
+        ]
     if verdict.cache:
         figures["cache"] = {name: getattr(verdict.cache, name) for name in _CACHE}
     return figures if verdict.fits else figures | {"phase": verdict.phase}

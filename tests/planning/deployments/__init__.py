@@ -1,1 +1,1 @@
-"""Deployments on which `plan` is held to vLLM's own start-up. tools/refresh_dry_runs.py runs them."""
+"""Deployments on which `plan` is held to vLLM's start-up, as tools/refresh_dry_runs.py ran it."""
