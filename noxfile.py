@@ -2,7 +2,7 @@
 
 import nox
 
-nox.options.sessions = ["lint", "tests", "ascend"]
+nox.options.sessions = ["lint", "tests", "ascend", "dry_run"]
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
@@ -77,6 +77,21 @@ def vllm(session):
 
 
 @nox.session
+def dry_run(session):
+    """vllm-ascend's own start-up, from a base install. It builds 3 GB in kvbudget's cache."""
+    _install(session, *PYTEST, "-e", ".")
+    session.run("pytest", "-m", "dry_run", "-k", "ascend", _ENGINE_TESTS, *session.posargs)
+
+
+@nox.session
+def dry_run_all(session):
+    """Four releases' start-ups, their errors against logs, and their cost. Needs 30 GB of disk."""
+    _install(session, *PYTEST, "-e", ".")
+    session.run("pytest", "-m", "dry_run", "-rP", "tests/dry_run", *session.posargs)
+    session.run("python", "-m", "benchmarks", "dry_run")
+
+
+@nox.session
 def benchmarks(session):
     """Every speed and memory ratio."""
     if not session.posargs or "snapshot" in session.posargs:
@@ -92,6 +107,7 @@ def benchmark_snapshot(session):
     session.run("python", "-m", "benchmarks", "snapshot")
 
 
+_ENGINE_TESTS = "tests/dry_run/test_engines.py"
 _VENDOR_TESTS = ("tests/backends", "tests/hardware")
 
 

@@ -55,6 +55,10 @@ def _nothing(*_: object, **__: object) -> None:
     pass
 
 
+def _no_cubin_loader(module: Any) -> None:
+    module.setup_cubin_loader = _nothing
+
+
 def _flashinfer(simulation: Simulation) -> None:
     def called(name: str) -> None:
         if _SIZE.search(name):
@@ -84,6 +88,7 @@ def _flashinfer(simulation: Simulation) -> None:
     vars(cubins).update(__spec__=ModuleSpec(cubins.__name__, None), __version__="0")
     vars(cubins).update(get_cubin_dir=lambda: ".")
     simulation.on_import("flashinfer.jit.core", skip_builds)
+    simulation.on_import("flashinfer.jit.cubin_loader", _no_cubin_loader)
     simulation.on_import("flashinfer", skip_sources)
 
 

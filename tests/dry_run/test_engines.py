@@ -1,0 +1,127 @@
+"""Real engines, each in the environment that `--engine` builds: `nox -s dry_run_all`."""
+
+import json
+import pickle
+import select
+import socket
+from pathlib import Path
+
+import pytest
+
+from kvbudget import GiB, InputError, MiB, Profile
+from kvbudget.planning import dry_run, plan
+from kvbudget.planning.emulated import Session
+from kvbudget.testing import MemoryGuardError, memory_guard
+from tests.planning.models import CONFIGS, GEMMA3_27B, LLAMA_8B, QWEN3_8B
+
+pytestmark = [pytest.mark.dry_run, pytest.mark.timeout(3600)]
+
+ASCEND, NEWEST = "vllm-ascend-0.35.0rc1", "vllm-0.36.0"
+EXAMPLES = Path(__file__).parents[2] / "examples"
+SMALL = CONFIGS["qwen3"] | {"num_hidden_layers": 2}
+SHORT = ["--max-model-len", "2048", "--max-num-seqs", "16"]
+
+
+@pytest.fixture(scope="module")
+def session():
+    with Session() as kept:
+        yield kept
+
+
+def test_ascend_refuses_gemma_at_full_length(cli, model):
+    flags = ["--device", "ascend-910b-64gb", "--engine", ASCEND, "-tp", "2", "--enforce-eager"]
+    folder = model(GEMMA3_27B, max_position_embeddings=131072)
+    result = cli("dry-run", folder, *flags, "--json")
+    assert result.code == 1, result.err
+    assert result.json["phase"] == "cache"
+    assert "KV cache is needed" in result.json["problem"]
+
+
+def test_ascend_graph_capture_is_guarded(model, monkeypatch):
+    """Two guards watch one start: the first allows what it takes, and the second less."""
+    monkeypatch.setenv("PYTHONPATH", str(EXAMPLES))
+    args = [*SHORT, "--worker-cls", "guarded_worker.Worker"]
+    with (
+        memory_guard(64 * MiB, section="capture") as allowed,
+        pytest.raises(MemoryGuardError, match="section 'capture' used"),
+        memory_guard(MiB, section="capture"),
+    ):
+        result = dry_run(model(SMALL), "910b3", engine=ASCEND, args=args, all_graphs=True)
+    assert result.fits
+    assert MiB < allowed.used_bytes <= result.memory.graphs.bytes
+
+
+@pytest.mark.parametrize("engine", ["vllm-0.19.0", "vllm-0.32.0", NEWEST])
+def test_llama_starts_from_one_command(cli, model, engine):
+    flags = ["--device", "h100-80gb", "--engine", engine, "--max-model-len", "8192"]
+    result = cli("dry-run", model(LLAMA_8B), *flags, "--json")
+    assert result.code == 0, result.err
+    assert result.json["engine"] == engine
+    assert result.json["memory"]["weights"]["bytes"] / GiB == pytest.approx(14.97, abs=0.03)
+    assert "FlashAttentionBackend" in result.json["backends"]
+    assert result.json["warnings"] == []
+
+
+def start(session, folder, *args, **options):
+    return dry_run(folder, "h100-80gb", engine=NEWEST, args=args, session=session, **options)
+
+
+def test_plan_takes_the_saved_profile(session, tmp_path):
+    files = {"save": tmp_path / "profile.json", "snapshot": tmp_path / "history.pickle"}
+    started = start(session, QWEN3_8B, *SHORT, **files)
+    planned = plan(QWEN3_8B, "h100-80gb", max_model_len=2048, max_num_seqs=16, profile=Profile.load(files["save"]))
+    assert planned.memory.weights.bytes == started.memory.weights.bytes
+    assert abs(planned.memory.kv_cache.bytes - started.memory.kv_cache.bytes) < GiB / 2
+    history = pickle.loads(files["snapshot"].read_bytes())
+    assert sum(each["total_size"] for each in history["segments"]) >= started.memory.weights.bytes
+
+
+def test_each_pipeline_stage_runs(session, model):
+    result = start(session, model(SMALL, num_hidden_layers=5), *SHORT, "-pp", "2", "-tp", "2")
+    assert result.cards == 4
+    assert sorted(each.layers for each in result.stages) == [2, 3]
+
+
+def test_refusals_come_with_their_phase(session, model):
+    uneven = start(session, model(SMALL), "-tp", "3")
+    assert (uneven.fits, uneven.phase) == (False, "config")
+    assert "divisible" in uneven.problem
+    large = start(session, model(LLAMA_8B, intermediate_size=1 << 20))
+    assert (large.fits, large.phase) == (False, "weights")
+    assert "out of memory" in large.problem
+    with pytest.raises(InputError, match="--max-modle-len"):
+        start(session, model(SMALL), "--max-modle-len", "5")
+
+
+def test_a_models_code_runs_only_with_our_own_option(session, model):
+    classes = {"AutoConfig": "own.OwnConfig"}
+    folder = model(LLAMA_8B, num_hidden_layers=2, model_type="own", auto_map=classes)
+    (folder / "own.py").write_text(
+        "from transformers import LlamaConfig\nprint('its code ran')\n"
+        "class OwnConfig(LlamaConfig):\n    model_type = 'own'\n"
+    )
+    lines, args = [], [*SHORT, "--enforce-eager", "--trust-remote-code"]
+    with pytest.raises(InputError, match="--run-model-code"):
+        start(session, folder, *args, log=lines.append)
+    assert "its code ran" not in "".join(lines)
+    assert start(session, folder, *args, log=lines.append, run_model_code=True).fits
+    assert "its code ran" in "".join(lines)
+
+
+def test_a_connector_dials_no_peer(session, model):
+    with socket.create_server(("127.0.0.1", 0)) as peer:
+        address, port = peer.getsockname()
+        connector = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
+        connector |= {"kv_ip": address, "kv_port": port}
+        args = [*SHORT, "--enforce-eager", "--kv-transfer-config", json.dumps(connector)]
+        result = start(session, model(SMALL), *args)
+        assert select.select([peer], [], [], 0)[0] == []
+    assert result.fits
+    assert any("NixlConnector was not started" in each.text for each in result.assumptions)
+
+
+def test_the_example_worker_starts(model, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(EXAMPLES))
+    result = start(None, model(SMALL), *SHORT, "--worker-cls", "vllm_worker.Worker")
+    assert result.fits
+    assert result.memory.weights.bytes == 2 * GiB
