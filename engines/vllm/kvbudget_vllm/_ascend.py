@@ -5,6 +5,7 @@ from typing import Any
 import attrs
 
 from kvbudget import Budget
+from kvbudget.models import CompressedAttention, DeltaAttention, GatedDeltaNet, Indexer, Mamba2
 from kvbudget_vllm import _quantization, _rules
 from kvbudget_vllm._attention.backend import ANY, Blocks, Layer, only_backend
 from kvbudget_vllm._batch import smallest_defaults
@@ -15,6 +16,12 @@ METHODS = {
     "ascend": _quantization.Method(["ascend"]),
     "compressed-tensors": _quantization.Method(["compressed-tensors"]),
     "fp8": _quantization.Method(["fp8"]),
+}
+_UNMODELLED: dict[type, str] = {
+    CompressedAttention: "a compressed cache",
+    DeltaAttention: "Kimi delta attention",
+    Indexer: "sparse attention",
+    Mamba2: "Mamba-2 layers",
 }
 
 
@@ -63,7 +70,10 @@ def plugged_into(vllm: Release, **changes: Any) -> Release:
         "block_size": 128,
         "block_size_is_forced": True,
         "quantized_cache": False,
-        "checkpoints_delta_nets": None,
+        "unmodelled_parts": _UNMODELLED,
     }
     release = attrs.evolve(vllm, **usual | changes)
-    return release.vary("310p", backends=_ON_310P, reads_cache_bytes=False)
+    unmodelled = _UNMODELLED | {GatedDeltaNet: "gated delta nets on the 310P"}
+    return release.vary(
+        "310p", backends=_ON_310P, reads_cache_bytes=False, unmodelled_parts=unmodelled
+    )

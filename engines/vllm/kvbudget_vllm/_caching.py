@@ -48,5 +48,5 @@ class Caching(NamedTuple):
             return pool
         from kvbudget_vllm._context_parallel import dealt
 
-        holds = release.holds_dealt_states and settings.enable_prefix_caching
+        holds = release.holds_dealt_states and settings.caches_prefixes
         return dealt(pool, settings.decode_context_parallel_size, holds_a_state=holds)

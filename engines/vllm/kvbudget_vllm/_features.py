@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import attrs
 
-from kvbudget import InputError
+from kvbudget import InputError, UnsupportedError
 from kvbudget.cards import Card
 from kvbudget.models import Location, Model, ModelFiles, Weights, count_weights, read_files
 from kvbudget.planning import Request
@@ -74,6 +74,9 @@ def settle(request: Request, release: Release, settings: Settings, files: ModelF
     tower = any(map(settings.accepts, built.model.modalities))
     windows, latent = not settings.disable_sliding_window, not variables.vllm_mla_disable
     model = reuse(as_served, files, built, windows, tower, latent)
+    for kind, feature in release.unmodelled_parts.items():
+        if model.has(kind):
+            raise UnsupportedError(f"a model with {feature} is not modelled for {release.name}")
     quantization = _quantization.choose_quantization(files, settings.quantization)
     speculation = connection = None
     if settings.speculative_config:

@@ -49,7 +49,7 @@ def cache_has_models_dtype(features: "Features", settings: Settings) -> str | No
 
 
 def recurrent_caching_is_chunked(features: "Features", settings: Settings) -> str | None:
-    caches = features.recurrent and settings.enable_prefix_caching
+    caches = features.recurrent and settings.caches_prefixes
     if not caches or settings.enable_chunked_prefill:
         return None
     return (

@@ -79,9 +79,13 @@ class Release:
     block_size_is_forced: bool = False
     window_blocks_divide: bool = False
     quantized_cache: bool = True
-    # Whether a card's prefill kernel saves a gated delta net's state inside a chunk; None where
-    # recurrent layers follow rules that are not modelled.
-    checkpoints_delta_nets: Callable[[Card, GatedDeltaNet], bool] | None
+    # The parts of layers for which it has rules of its own, that are not modelled.
+    unmodelled_parts: Mapping[type, str] = attrs.field(factory=dict)
+    # Whether a card's prefill kernel saves a gated delta net's state inside a chunk.
+    checkpoints_delta_nets: Callable[[Card, GatedDeltaNet], bool]
+    # Whether it plans recurrent layers as vllm-ascend 0.23 does: the state fills the keys' half of
+    # a page, the convolution's is added to the page, and prefixes are cached only if asked.
+    states_fill_keys: bool = False
     # Whether a stage with no attention layer still gets the block size that recurrent layers need.
     aligns_all_stages: bool
     # Whether a draft has its own rules: for its windows, and for its pages beside recurrent layers.

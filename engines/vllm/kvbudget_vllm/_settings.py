@@ -115,7 +115,7 @@ class Settings:
     compilation_config: Mapping[str, Any] | None = setting(
         read_object, "its mode, and its fields on graphs, are read"
     )
-    enable_prefix_caching: bool = setting(read_switch, "on by default", True)
+    enable_prefix_caching: bool | None = setting(read_switch, "on by default")
     enable_chunked_prefill: bool = setting(read_switch, "on by default", True)
     async_scheduling: bool = setting(read_switch, "on by default", True)
     async_scheduling_depth: int = setting(read_count(64), "batches in flight", 2)
@@ -184,6 +184,10 @@ class Settings:
         fields = self.attention_config or {}
         former = "mxfp4" if fields.get("use_fp4_indexer_cache") in (True, "True") else "auto"
         return _name(fields.get("indexer_kv_dtype") or former)
+
+    @property
+    def caches_prefixes(self) -> bool:
+        return self.enable_prefix_caching is not False
 
     def accepts(self, modality: str) -> bool:
         limit = (self.limit_mm_per_prompt or {}).get(modality)

@@ -47,7 +47,7 @@ def choose_kernels(
     """Raises ``InputError`` where no backend serves a layer."""
     block_size = settings.block_size
     if release.block_size_is_forced and (
-        settings.enable_prefix_caching or settings.enable_chunked_prefill
+        settings.caches_prefixes or settings.enable_chunked_prefill
     ):
         block_size = release.block_size
     layers = _layers(model, quantization, dtypes, settings, release, card, block_size)

@@ -10,6 +10,8 @@ from kvbudget import InputError
 from kvbudget.models import Kind, ceil_div, round_up
 from kvbudget_vllm._paging.packing import pack
 
+_ASCEND_BLOCK = 128
+
 Slot = tuple[int, int]
 """A layer's index, and which of its caches is meant. A draft model's layers follow the target's."""
 
@@ -22,7 +24,8 @@ class LayerCache:
     the window or the chunk, in tokens; or a recurrent layer's own block size, if it has one.
     ``kernel_blocks`` are the only block sizes that a windowed layer's kernel takes, if it has such.
     A compressed cache keeps one unit every ``stride`` tokens. Only a ``paddable`` page can be
-    padded to another layer's size. ``drafts`` marks a draft model's layer.
+    padded to another layer's size. ``drafts`` marks a draft model's layer. ``convolution_bytes``
+    are part of a recurrent layer's unit.
     """
 
     kind: Kind
@@ -33,6 +36,7 @@ class LayerCache:
     page_alignment: int = 1
     paddable: bool = True
     drafts: bool = False
+    convolution_bytes: int = 0
 
     def page_bytes(self, tokens: int) -> int:
         return round_up(self.unit_bytes * (tokens // self.stride), self.page_alignment)
@@ -55,6 +59,7 @@ class Paging:
     state_alignment: int = 1
     state_blocks: int = 1
     state_span: int | None = None
+    states_fill_keys: bool = False
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -120,6 +125,8 @@ def group_layers(layers: Mapping[Slot, LayerCache], paging: Paging) -> tuple[Gro
         shape: (shape.kind, shape.span, _tokens_in_page(shape, page, blocks[shape], paging))
         for shape in shapes
     }
+    if paging.states_fill_keys:
+        page += max(shape.convolution_bytes for shape in shapes)
     buckets: defaultdict[tuple[Kind, int, int], list[Slot]] = defaultdict(list)
     for index, layer in layers.items():
         buckets[keys[layer]].append(index)
@@ -183,6 +190,14 @@ def _aligned_block_size(shapes: set[LayerCache], paging: Paging) -> int:
     if not states:
         return paging.block_size
     token_bytes = max(shape.unit_bytes for shape in shapes if shape.kind != "recurrent")
+    if paging.states_fill_keys:
+        state = max(states) - max(shape.convolution_bytes for shape in shapes)
+        if state % (_ASCEND_BLOCK * token_bytes // 2):
+            raise InputError(
+                "this release needs a recurrent state to fill whole blocks of keys, which this "
+                "model's does not; try another --tensor-parallel-size or --mamba-ssm-cache-dtype"
+            )
+        return max(paging.block_size, 2 * state // token_bytes)
     step = math.lcm(paging.block_size, paging.state_alignment)
     return round_up(ceil_div(max(states), token_bytes), step)
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from kvbudget import UnsupportedError
 from kvbudget.cards import Card
 from kvbudget.models import (
     CompressedAttention,
@@ -66,9 +65,9 @@ def _in_bytes(
     kernels: Kernels,
 ) -> LayerCache:
     if isinstance(cache, RecurrentState):
-        nbytes = cache.convolution * ELEMENT_BYTES[dtypes.convolution]
-        nbytes += cache.state * ELEMENT_BYTES[dtypes.state]
-        return LayerCache(kind="recurrent", unit_bytes=nbytes)
+        convolution = cache.convolution * ELEMENT_BYTES[dtypes.convolution]
+        nbytes = convolution + cache.state * ELEMENT_BYTES[dtypes.state]
+        return LayerCache(kind="recurrent", unit_bytes=nbytes, convolution_bytes=convolution)
     if compressed := next((each for each in layer if isinstance(each, CompressedAttention)), None):
         return sparse.compressed_cache(cache, dtypes, packed=kernels.blocks_of(compressed).packed)
     if isinstance(part, Indexer):
@@ -116,14 +115,15 @@ def choose_paging(
     delta_net = next((part for part in model.parts if isinstance(part, GatedDeltaNet)), None)
     if not (delta_net or model.has(Mamba2)):
         return paging
-    if release.checkpoints_delta_nets is None:
-        raise UnsupportedError(
-            f"recurrent layers (Mamba-2, gated delta nets) are not modelled for {release.name}, "
-            "which pads their pages by a rule of its own"
-        )
+    if release.states_fill_keys:
+        # It keeps the user's block size for these models, if that is larger.
+        paging = attrs.evolve(paging, states_fill_keys=True, block_size=settings.block_size or 1)
+        if settings.enable_prefix_caching:
+            return attrs.evolve(paging, state_blocks=2)
+        return attrs.evolve(paging, state_span=length)
     if model.has(LatentAttention):
         paging = attrs.evolve(paging, block_size=max(block_size, _LATENT_HYBRID_BLOCK))
-    if not settings.enable_prefix_caching:
+    if not settings.caches_prefixes:
         return attrs.evolve(paging, state_span=length)
     # With prefix caching a request holds its state, the one before, and perhaps a checkpoint.
     checkpoints = not delta_net or release.checkpoints_delta_nets(card, delta_net)
@@ -139,7 +139,7 @@ def lay_out_pool(
     release: Release,
     batch_tokens: int,
 ) -> BlockPool:
-    if settings.enable_prefix_caching and not release.aligns_all_stages:
+    if settings.caches_prefixes and not (release.aligns_all_stages or paging.states_fill_keys):
         stages = [_unaligned(stage, paging.block_size) for stage in stages]
     shared = release.groups_share_memory(model)
     return BlockPool(

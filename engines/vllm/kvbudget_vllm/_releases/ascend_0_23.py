@@ -36,5 +36,6 @@ RELEASE = _ascend.plugged_into(
     base_0_23.RELEASE,
     name="vllm-ascend-0.23",
     variables=_VARIABLES,
+    states_fill_keys=True,
     refusals=(*base_0_23.RELEASE.refusals, _graphs_can_be_captured),
 ).vary("310p", rule=_on_310p)

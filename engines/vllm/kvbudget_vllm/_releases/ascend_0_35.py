@@ -1,6 +1,7 @@
 """vllm-ascend 0.35, which gives each layer its own buffer when there are several cache groups."""
 
 from kvbudget import Budget
+from kvbudget.models import GatedDeltaNet
 from kvbudget.planning.toolkit import Usage
 from kvbudget.protocols import CachedAllocation
 from kvbudget_vllm import _ascend
@@ -37,7 +38,9 @@ RELEASE = _ascend.plugged_into(
     ),
     quantizations=_ascend.METHODS | {name: METHODS[name] for name in ("modelopt MXFP8", "mxfp8")},
     sampler=_sampler,
-    groups_share_memory=lambda model: model.family_name == "gemma4_text",
+    groups_share_memory=lambda model: (
+        model.family_name == "gemma4_text" or model.has(GatedDeltaNet)
+    ),
 ).vary(
     "310p",
     rule=_on_310p,

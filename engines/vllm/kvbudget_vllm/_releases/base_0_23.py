@@ -272,6 +272,6 @@ RELEASE = Release(
     counts_null_block=False,
     backends=cuda.BACKENDS,
     block_size=16,
-    checkpoints_delta_nets=None,
+    checkpoints_delta_nets=lambda card, part: False,
     aligns_all_stages=False,
 )
