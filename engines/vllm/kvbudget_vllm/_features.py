@@ -96,7 +96,14 @@ def settle(request: Request, release: Release, settings: Settings, files: ModelF
 
         settings, connection = connect(request, model, settings, extensible=release.extensible)
     release = _with_backends_in_use(release, card, model, settings, variables)
-    experts = reuse(choose_expert_kernel, model, quantization, settings.moe_backend, card)
+    experts = reuse(
+        choose_expert_kernel,
+        model,
+        quantization,
+        settings.moe_backend,
+        card,
+        settings.enable_expert_parallel,
+    )
     parallel = choose_parallel(model, settings, experts.tile, variables)
     dtypes = choose_dtypes(model, quantization, settings, release, card)
     dtypes = with_sparse_defaults(dtypes, model, settings, variables, card)

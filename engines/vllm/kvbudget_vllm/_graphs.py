@@ -2,20 +2,12 @@
 
 from typing import NamedTuple
 
-import attrs
-
 from kvbudget import UnsupportedError
-from kvbudget.cards import Card
-from kvbudget.models import Config, Experts, GatedDeltaNet, Mamba2, Model
-from kvbudget.planning import Figure
-from kvbudget.planning.toolkit import added, around, estimate_graphs
-from kvbudget_vllm._batch import Batch
-from kvbudget_vllm._hardware import cuda_major
+from kvbudget.models import Config, Model
 from kvbudget_vllm._release import Release
 from kvbudget_vllm._settings import Settings
 from kvbudget_vllm._variables import Variables
 
-_LARGEST_GRAPH = 512
 _MODES = {"0": False, "NONE": False, "3": True, "VLLM_COMPILE": True}
 _GRAPH_MODES = ("NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE")
 _GRAPHS_AT_LEVEL = {"0": "NONE", "1": "PIECEWISE"}
@@ -84,36 +76,3 @@ def compiling_is_charged(variables: Variables, release: Release, *, cold: bool) 
     if ahead_of_time is None:
         ahead_of_time = not uncached
     return (cold or uncached) and (release.charges_compile_peak or not ahead_of_time)
-
-
-def estimate_graph_memory(
-    compilation: Compilation,
-    batch: Batch,
-    model: Model,
-    card: Card,
-    *,
-    layer_count: int,
-    workspace_bytes: int,
-    warms_up: bool,
-) -> Figure:
-    """Captured graphs, and the attention workspace that capture or warm-up first needs."""
-    sizes, full = _capture_sizes(compilation, batch, card), compilation.full_graphs
-    count = len(sizes) * compilation.piecewise_graphs
-    count += full * sum(size <= batch.sequences for size in sizes)
-    figure = estimate_graphs(
-        card, graphs=count, layers=layer_count, sequences=batch.sequences * full
-    )
-    if workspace_bytes and (count or warms_up):
-        figure = added(figure, around(workspace_bytes, workspace_bytes / 2, workspace_bytes / 2))
-    # Data-centre Blackwell also captures prefill graphs of up to 8,192 tokens, which go uncounted.
-    if cuda_major(card) == 10 or any(map(model.has, (Experts, GatedDeltaNet, Mamba2))):
-        return attrs.evolve(figure, high=2 * figure.high)
-    return figure
-
-
-def _capture_sizes(compilation: Compilation, batch: Batch, card: Card) -> list[int]:
-    usual = _LARGEST_GRAPH * (2 if cuda_major(card) == 10 else 1)
-    largest = compilation.largest_size or min(2 * batch.sequences, usual)
-    ladder = [1, 2, 4, *range(8, 256, 8), *range(256, min(largest, 1 << 16) + 1, 16)]
-    sizes = compilation.sizes or [size for size in ladder if size <= largest]
-    return [size for size in sizes if size <= batch.tokens]

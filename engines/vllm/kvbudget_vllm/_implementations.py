@@ -65,6 +65,7 @@ class Built(NamedTuple):
     spare_embedding: bool
     spare_head: bool
     spare_tower: bool
+    native: bool
 
 
 def as_configured(files: ModelFiles, implementations: Implementations) -> Built:
@@ -92,7 +93,12 @@ def as_configured(files: ModelFiles, implementations: Implementations) -> Built:
     spare_head = native and family in implementations.spare_heads
     spare_embedding = spare_head or (native and family in implementations.spare_embeddings)
     return Built(
-        model, tuple(changes.items()), spare_embedding, spare_head, implementations.spare_towers
+        model,
+        tuple(changes.items()),
+        spare_embedding,
+        spare_head,
+        implementations.spare_towers,
+        native,
     )
 
 

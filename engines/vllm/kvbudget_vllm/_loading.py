@@ -13,12 +13,14 @@ from kvbudget.models import (
     Model,
     round_up,
 )
+from kvbudget_vllm._hardware import cuda_major
 
 if TYPE_CHECKING:
     from kvbudget_vllm._features import Features
 
 _UNSPLIT_BYTES, _SEGMENT_MULTIPLE = 21 * MiB, 2 * MiB
 _FLOAT32_BYTES = _INDEX_BYTES = 4
+_KDA_TILE, _KDA_TILE_BYTES = 16, 13824
 # These backends make their workspaces with the layers.
 _EARLY_WORKSPACES = {
     "cutlass_mla": 128 * MiB,
@@ -40,9 +42,12 @@ def as_allocated(sizes: Iterable[int], card: Card) -> tuple[int, ...]:
 def buffers(features: "Features", layers: range) -> Iterator[int]:
     """The bytes of each, on a rank that holds these layers."""
     model, batch = features.model, features.batch
-    yield from _rotary_tables(model, features.dtypes.element_bytes)
+    if features.built.native:  # Transformers' classes compute their angles at each step.
+        yield from _rotary_tables(model, features.dtypes.element_bytes)
     yield from _expanded_projections(features, layers)
     yield from (_EARLY_WORKSPACES.get(name, 0) for name in features.kernels.names)
+    if "flashmla_sparse" in features.kernels.names:
+        yield _flashmla_workspace(features)
     for part in model.parts:
         if isinstance(part, DeltaAttention):
             yield _delta_workspace(features, part)
@@ -86,4 +91,29 @@ def _expanded_projections(features: "Features", layers: range) -> Iterator[int]:
 
 def _delta_workspace(features: "Features", part: DeltaAttention) -> int:
     heads, batch = part.value_heads // features.parallel.split.ranks, features.batch
-    return batch.sequences * heads * part.key_dim * part.value_dim * _FLOAT32_BYTES
+    states = batch.sequences * heads * part.key_dim * part.value_dim * _FLOAT32_BYTES
+    if not (part.full_rank_gate and cuda_major(features.card) in (9, 10, 12)):
+        return states
+    # FlashKDA keeps each sequence's final state and a checkpoint, its output, and tiles of scratch.
+    tiles = heads * (batch.tokens // _KDA_TILE + batch.sequences)
+    output = batch.tokens * heads * part.value_dim * features.dtypes.element_bytes
+    return 2 * states + output + tiles * _KDA_TILE_BYTES
+
+
+def _flashmla_workspace(features: "Features") -> int:
+    """It holds the queries, and for many heads over a packed cache also the unpacked contexts."""
+    part = next(part for part in features.model.parts if isinstance(part, LatentAttention))
+    heads, width = part.heads // features.parallel.split.ranks, part.latent_rank + part.rope_dim
+    padded, tokens, length = round_up(heads, 64), features.batch.tokens, features.context.length
+    if not features.dtypes.quantized_cache:
+        return 2 * tokens * padded * width
+    elements = tokens * heads * width
+    if heads >= 32:
+        elements += contexts_gathered(length) * length * width
+        elements += tokens * (padded * (width + part.latent_rank) + heads * part.latent_rank)
+    return 2 * elements
+
+
+def contexts_gathered(length: int) -> int:
+    """How many full contexts a sparse prefill's workspace holds."""
+    return 5 if length <= 256 * 1024 else 2

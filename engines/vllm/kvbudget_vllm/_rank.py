@@ -5,7 +5,18 @@ from typing import NamedTuple
 
 import attrs
 
-from kvbudget.models import Experts, Model, Section, Shard, Split, Weights, shards, vocab_rows
+from kvbudget import MiB
+from kvbudget.models import (
+    CompressedAttention,
+    Experts,
+    Model,
+    Section,
+    Shard,
+    Split,
+    Weights,
+    shards,
+    vocab_rows,
+)
 from kvbudget.planning import Figure, Memory, Request
 from kvbudget.planning.toolkit import (
     Estimates,
@@ -16,10 +27,11 @@ from kvbudget.planning.toolkit import (
     estimate_non_torch,
     known,
 )
-from kvbudget_vllm import _estimates, _loading
+from kvbudget_vllm import _estimates, _loading, _scratch
 from kvbudget_vllm._allowances import Worker, allowances_of, with_allowances
 from kvbudget_vllm._features import Features
-from kvbudget_vllm._graphs import compiling_is_charged, estimate_graph_memory
+from kvbudget_vllm._graph_memory import estimate_graph_memory
+from kvbudget_vllm._graphs import compiling_is_charged
 from kvbudget_vllm._paging.pool import BlockCost
 from kvbudget_vllm._parallel import stage_sections
 from kvbudget_vllm._release import Release
@@ -29,7 +41,8 @@ from kvbudget_vllm._tensors import Logits, flashinfer_sampler
 
 _PROMPT_LOGPROB_ROWS = 1024
 _EXPERT_TILE = 128  # FlashInfer's expert kernels pad a rank's share of the width up to this.
-_MOST_CONTEXT_TOKENS = 64 * 1024
+_INPUT_BYTES = 48 * MiB
+_GPUS = ("cuda", "rocm")
 
 
 class Rank(NamedTuple):
@@ -70,6 +83,8 @@ def size_rank(
         tiled = parallel.split._replace(expert_tile=(1, _EXPERT_TILE))
         padding = sum(request.reuse(_tensors, features.weights, sections, tiled)) - sum(tensors)
     weigh = functools.partial(_estimates.weights, features, padding_bytes=max(0, padding))
+    work = _work(request, release, settings, features, layers, tensors)
+    late = sum(_scratch.late_buffers(features)) if request.card.platform in _GPUS else 0
     if request.profile:
         weights = weigh(sum(tensors))
         startup = _from_profile(request, settings, features, weights if not layers.start else None)
@@ -83,7 +98,6 @@ def size_rank(
             )
         )
     else:
-        work = _work(request, release, settings, features, layers, tensors)
         startup = request.reuse(play_startup, work)
         # vLLM reads its weights off the allocator, before it has made its own buffers.
         weights = weigh(startup.parameter_bytes + startup.other_bytes - work.buffer_bytes)
@@ -100,16 +114,8 @@ def size_rank(
         weights=weights,
         workspaces=workspaces,
         transient=transient,
-        non_torch=non_torch,
-        graphs=estimate_graph_memory(
-            features.compilation,
-            features.batch,
-            model,
-            request.card,
-            layer_count=len(layers),
-            workspace_bytes=features.kernels.workspace_bytes,
-            warms_up=sizing.extensible,
-        ),
+        non_torch=added(non_torch, known(late * sizing.extensible, "exact")),
+        graphs=estimate_graph_memory(features, release, work, len(layers)),
         fragment_bytes=startup.fragment_bytes,
         unused_bytes=startup.unused_bytes,
     )
@@ -120,7 +126,7 @@ def size_rank(
     if cost.usable_share < 1:
         memory = _with_unshared_groups(memory, cost, cache_bytes)
     if not sizing.extensible:
-        memory = _with_unseen_errors(memory)
+        memory = _with_unseen_errors(_with_uncharged(memory, late))
     return Rank(startup, cost, memory, tuple(each.note for each in allowances if each.note))
 
 
@@ -137,6 +143,15 @@ def _with_unshared_groups(memory: Memory, cost: BlockCost, cache_bytes: int | No
         cache = known(cache_bytes, whole.basis)
     rest = known(whole.bytes - cache.bytes, "exact")
     return attrs.evolve(memory, kv_cache=cache, non_torch=added(memory.non_torch, rest))
+
+
+def _with_uncharged(memory: Memory, nbytes: int) -> Memory:
+    """What is allocated once the cache has its size comes out of the headroom."""
+    return attrs.evolve(
+        memory,
+        non_torch=added(memory.non_torch, known(nbytes, "exact")),
+        headroom=added(memory.headroom, known(-nbytes, "exact")),
+    )
 
 
 def _with_unseen_errors(memory: Memory) -> Memory:
@@ -189,17 +204,20 @@ def _work(
     charged = compiles and first
     charged = charged and compiling_is_charged(features.variables, release, cold=request.cold)
     token_counts = 4 * batch.sequences * model.vocab * (last and release.charges_token_counts)
+    # The runner's inputs and sampling state, with a bit for each token of each prompt.
+    inputs = token_counts // 32 + _INPUT_BYTES * (request.card.platform in _GPUS)
+    scratch = _scratch.scratch(features, spreads_prompts=release.spreads_prompts)
     work = Work(
         allocator=request.card.allocator,
         tensors=_loading.as_allocated(
             [*tensors, *_loading.buffers(features, layers)], request.card
         ),
-        buffer_bytes=token_counts,
-        shards=sorts,
+        buffer_bytes=token_counts + inputs,
+        shards=tuple(map(features.experts.running, sorts)),
         hidden=model.hidden,
         element_bytes=element_bytes,
         tokens=batch.tokens,
-        context_tokens=min(8 * length, _MOST_CONTEXT_TOKENS) if expands else 0,
+        context_tokens=_scratch.context_tokens(features) if expands else 0,
         encoding=encoding,
         sampler=release.card_sampler(request.card, features.variables) or release.sampler,
         logits=logits if last else None,
@@ -208,6 +226,10 @@ def _work(
         warms_up=warms_up,
         compiled_embedding_bytes=rows * model.embedding_width * element_bytes if charged else 0,
         expert_batches=split.expert_replicas,
+        streams=model.config.size("hc_mult") if model.has(CompressedAttention) else 1,
+        workspace_bytes=scratch.workspace,
+        profiled_bytes=scratch.profiled,
+        warmed_bytes=scratch.warmed,
     )
     if features.speculation and last:
         from kvbudget_vllm._speculation.memory import speculating

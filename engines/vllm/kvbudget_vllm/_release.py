@@ -59,6 +59,11 @@ class Release:
     # The families whose graphs it captures in pieces without compiling them.
     uncompiled_families: frozenset[str] = frozenset()
 
+    # Whether data-centre Blackwell has graphs of its own sizes, for large prefills too.
+    captures_prefills: bool = False
+    # Whether a step of its warm-up has a prompt in every sequence.
+    spreads_prompts: bool = False
+
     utilization: float
     # Sizes the cache after the profile run. An extensible cache is sized after warm-up instead.
     rule: BudgetRule

@@ -35,7 +35,7 @@ class Work(NamedTuple):
     and ``prompt_logits`` in a warm-up that sizes the cache. ``compiled_embedding_bytes`` is set
     where compiling counts towards the peak. Experts work on ``expert_batches`` replicas' tokens at
     once. With speculation, a draft reads ``kept_states`` of each token, and the warm-up verifies
-    ``verified_rows`` of logits.
+    ``verified_rows`` of logits. The residual has ``streams``, and the last three are ``Scratch``'s.
     """
 
     allocator: str | None
@@ -56,6 +56,10 @@ class Work(NamedTuple):
     expert_batches: int = 1
     kept_states: int = 0
     verified_rows: int = 0
+    streams: int = 1
+    workspace_bytes: int = 0
+    profiled_bytes: int = 0
+    warmed_bytes: tuple[int, ...] = ()
 
 
 class Startup(NamedTuple):
@@ -130,11 +134,11 @@ class _Rank:
 
     def _profile_run(self) -> None:
         work, device = self._work, self._device
-        for width in max((shard.workspaces for shard in work.shards), key=sum):
-            device.allocate(width * self._column_bytes * work.expert_batches)
+        columns = max(sum(shard.workspaces) for shard in work.shards) * work.expert_batches
+        device.allocate(max(columns * self._column_bytes, work.workspace_bytes))
         with watch_peaks(device) as warm:
             with held(device, self._encode()):
-                self._batch(work.sampler)
+                self._batch(work.sampler, (work.profiled_bytes,))
             if work.warms_up:
                 self._warm_up()
             if work.warms_up and work.logits and work.verified_rows:
@@ -157,24 +161,27 @@ class _Rank:
         spike(self._device, *[tower.width * column] * 4, raised, raised)
         return tokens * work.hidden * work.element_bytes
 
-    def _batch(self, sampler: Sampler, prompt_logits: Logits | None = None) -> None:
+    def _batch(
+        self, sampler: Sampler, scratch: tuple[int, ...], prompt_logits: Logits | None = None
+    ) -> None:
         work, device = self._work, self._device
         with held(device, *[self._hidden_bytes] * (1 + work.kept_states)):
-            self._forward()
+            self._forward(scratch)
             if work.logits:
                 sampler(device, work.logits)
             if prompt_logits:
                 plain_sampler(device, prompt_logits)
 
-    def _forward(self) -> None:
+    def _forward(self, scratch: tuple[int, ...]) -> None:
         """Besides the hidden states there is a residual, and an unfused norm's output."""
         work = self._work
-        with held(self._device, *[self._hidden_bytes] * (1 if work.compiles else 2)):
+        with held(self._device, *[self._hidden_bytes * work.streams] * (1 if work.compiles else 2)):
             for shard in work.shards:
                 spike(
                     self._device,
                     *(width * self._column_bytes for width in shard.temporaries),
                     shard.context_width * work.context_tokens * work.element_bytes,
+                    *(scratch if shard.caches else ()),
                     self._hidden_bytes,
                 )
 
@@ -183,5 +190,5 @@ class _Rank:
         device = self._device
         device.empty_cache()
         reserved = device.reserved()
-        self._batch(plain_sampler, self._work.prompt_logits)
+        self._batch(plain_sampler, self._work.warmed_bytes, self._work.prompt_logits)
         self._reserved_growth_bytes = device.reserved() - reserved

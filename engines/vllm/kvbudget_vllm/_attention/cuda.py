@@ -89,8 +89,9 @@ def flashinfer_blocks(layer: Layer) -> Blocks:
 
 
 def _flashinfer_workspace(layer: Layer, workspace: Workspace) -> int:
-    """A large batch outgrows the given size."""
-    return max(workspace.flashinfer_bytes, 16 * workspace.tokens * layer.heads * layer.head_size)
+    """A large batch outgrows the given size. TensorRT-LLM's kernels have a second workspace."""
+    own = max(workspace.flashinfer_bytes, 16 * workspace.tokens * layer.heads * layer.head_size)
+    return own + workspace.flashinfer_bytes * (layer.major == 10)
 
 
 def _triton_fp8(layer: Layer) -> str | None:

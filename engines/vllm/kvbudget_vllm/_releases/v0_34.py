@@ -41,6 +41,7 @@ RELEASE = attrs.evolve(
         generic="gemma olmoe", drops_windows=True
     ),
     quantizations=METHODS | {"w4afp8": Method(["w4afp8"], (9, 0))},
+    captures_prefills=True,
     extensible=True,
     block_size=64,
     window_blocks_divide=True,
