@@ -8,10 +8,11 @@ import attrs
 import pytest
 
 from kvbudget import GiB, KVBudgetError
+from kvbudget.models import read_model
 from kvbudget.models._families import FAMILIES
 from kvbudget.planning import plan
 from kvbudget_vllm import engines
-from tests.planning.models import CONFIGS, HERE, QWEN3_8B, json_lines
+from tests.planning.models import CONFIGS, HERE, QWEN3_8B, RECENT_CONFIGS, json_lines
 
 CASES = {engine.name: json_lines(HERE / "cases" / f"{engine.name}.jsonl") for engine in engines}
 # Where vLLM's own check of the cache's size raises.
@@ -59,8 +60,9 @@ def test_what_vllm_starts(planned, engine, case):
     if weights.basis == "exact":
         assert parameters == pytest.approx(case["parameter_bytes"], rel=0.001)
     elif not any("quantization" in key for key in (*case["settings"], *case.get("changes", ()))):
-        shown = case["parameter_bytes"][parameters.index(weights.bytes)]
-        assert 0.999 * weights.low <= shown <= 1.001 * weights.high
+        below, above = weights.bytes - weights.low, weights.high - weights.bytes
+        for own, shown in zip(parameters, case["parameter_bytes"], strict=True):
+            assert 0.999 * (own - below) <= shown <= 1.001 * (own + above)
 
 
 @pytest.mark.parametrize(("engine", "case"), cases(refused=True))
@@ -79,8 +81,10 @@ def test_what_vllm_refuses(planned, engine, case):
 
 @pytest.mark.parametrize("engine", CASES)
 def test_every_family_has_cases(engine):
+    """The recent families are left to the dry runs."""
     names = {case["config"] for case in CASES[engine] if "refused" not in case}
     checked = {id(FAMILIES.get(CONFIGS[name]["model_type"])) for name in names}
+    checked |= {id(read_model(fields).family) for fields in RECENT_CONFIGS.values()}
     assert [name for name, family in FAMILIES.items() if id(family) not in checked] == []
 
 

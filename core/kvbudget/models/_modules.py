@@ -16,7 +16,13 @@ _WRAPPER_PREFIX = re.compile(r"^((model|language_model|backbone|transformer|deco
 _IN_ONE_LAYER = re.compile(r"layers\.(\d+)\.(.+)")
 _LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
 _FULL_PREFIXES = ("", "model.", "model.language_model.", "language_model.model.", "backbone.")
-_FIRST_MEMBER = {"qkv_proj": "q_proj", "gate_up_proj": "up_proj", "in_proj_qkvz": "in_proj_qkv"}
+# Fused matrices go by one member's name, and experts in Mixtral's style by the usual ones.
+_USUAL_NAMES = {
+    "qkv_proj": "q_proj",
+    "in_proj_qkvz": "in_proj_qkv",
+    **dict.fromkeys(("gate_up_proj", "w1", "w3", "w13"), "up_proj"),
+    "w2": "down_proj",
+}
 
 
 class Modules:
@@ -34,7 +40,7 @@ class Modules:
                 continue
             name = _WRAPPER_PREFIX.sub("", pattern)
             parent, dot, last = name.rpartition(".")
-            name = parent + dot + _FIRST_MEMBER.get(last, last)
+            name = parent + dot + _USUAL_NAMES.get(last, last)
             found = _IN_ONE_LAYER.fullmatch(name)
             layer, name = found.groups() if found else (None, name)
             if not _LATER_EXPERT.search(name):  # A layer's experts all share the first's format.

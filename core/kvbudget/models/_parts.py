@@ -286,7 +286,10 @@ class Mlp:
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class Experts:
-    """Routed experts and their router. With ``latent``, experts work in a narrower space."""
+    """Routed experts and their router. With ``latent``, experts work in a narrower space.
+
+    The projections to it and back may be quantized if they have ``latent_names``.
+    """
 
     name: str = "mlp.experts"
     count: int
@@ -295,6 +298,7 @@ class Experts:
     gated: bool = True
     bias: bool = False
     latent: int | None = None
+    latent_names: tuple[str, ...] = ()
     float32_router: bool = False
 
     def shard(self, hidden: int, split: Split) -> Shard:
@@ -305,13 +309,15 @@ class Experts:
             count, width = self.count, sharers.share(self.width, "expert channels")
         inputs, width = map(round_up, (self.latent or hidden, width), split.expert_tile)
         raised = width * (1 + self.gated)
-        projections = 2 * hidden * (self.latent or 0)
+        named = [Matrix(name, self.latent, hidden) for name in self.latent_names if self.latent]
+        projections = 0 if named else 2 * hidden * (self.latent or 0)
         router = self.count * hidden * (1 + self.float32_router)
         biases = (count * (raised + inputs) + self.count) * self.bias
         return Shard(
             matrices=(
                 Matrix(f"{self.name}.0.up_proj", raised, inputs, count),
                 Matrix(f"{self.name}.0.down_proj", inputs, width, count),
+                *named,
             ),
             plain_elements=router + projections + biases,
             temporaries=(self.count, inputs),

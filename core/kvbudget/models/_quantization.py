@@ -107,7 +107,13 @@ def _with_fp4_experts(config: Config, own: Config) -> Quantization:
     skipped = Modules(own.items("modules_to_not_convert") + own.items("ignored_layers")), None
     # Checkpoints of both kinds have been published without the field.
     unknown = None if dtype else "DeepSeek V4's (no 'expert_dtype')"
-    return Quantization(name="fp8", default=tiled, rules=(skipped, experts), unknown=unknown)
+    return Quantization(
+        name="fp8",
+        method="deepseek-v4-fp8",
+        default=tiled,
+        rules=(skipped, experts),
+        unknown=unknown,
+    )
 
 
 def read_quantization(config: Config) -> Quantization | None:

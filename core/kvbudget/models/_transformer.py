@@ -53,6 +53,7 @@ class Mixture:
     bias: bool = False
     float32_router: bool = False
     latent_width: str | None = None
+    latent_names: tuple[str, ...] = ()
 
     def parts(self, config: Config) -> Layer:
         experts = Experts(
@@ -62,6 +63,7 @@ class Mixture:
             width=config.size(self.width),
             gated=self.gated,
             bias=self.bias,
+            latent_names=self.latent_names,
             float32_router=self.float32_router,
             latent=config.optional_size(self.latent_width) if self.latent_width else None,
         )

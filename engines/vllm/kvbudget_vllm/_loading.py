@@ -1,10 +1,9 @@
 """What loading a model allocates beside its parameters, all of which vLLM counts as weights."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from kvbudget import MiB
-from kvbudget.cards import Card
 from kvbudget.models import (
     CompressedAttention,
     DeltaAttention,
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
     from kvbudget_vllm._features import Features
 
 _UNSPLIT_BYTES, _SEGMENT_MULTIPLE = 21 * MiB, 2 * MiB
+_MOST_SPARE_BYTES = 20 * MiB
 _FLOAT32_BYTES = _INDEX_BYTES = 4
 _KDA_TILE, _KDA_TILE_BYTES = 16, 13824
 # These backends make their workspaces with the layers.
@@ -30,16 +30,27 @@ _EARLY_WORKSPACES = {
 }
 
 
-def as_allocated(sizes: Iterable[int], card: Card) -> tuple[int, ...]:
-    """While it loads, vLLM has the allocator leave large segments whole."""
-    if card.platform not in ("cuda", "rocm"):
+def allocations(features: "Features", layers: range, parameters: Sequence[int]) -> tuple[int, ...]:
+    """What a rank with these layers and tensors is left holding.
+
+    While it loads, vLLM has the allocator leave large segments whole. So a tensor also takes all of
+    a slightly larger one that was freed, as those are in which the rotary table was computed.
+    """
+    sizes = [*parameters, *_buffers(features, layers)]
+    if features.card.platform not in ("cuda", "rocm"):
         return tuple(sizes)
-    return tuple(
-        round_up(size, _SEGMENT_MULTIPLE) if size >= _UNSPLIT_BYTES else size for size in sizes
-    )
+    table = features.model.rotary_elements * _FLOAT32_BYTES * features.built.native
+    freed = [size for size in (*[table // 2] * 3, table) if size >= _UNSPLIT_BYTES]
+    for place, size in enumerate(sizes):
+        if size >= _UNSPLIT_BYTES:
+            sizes[place] = round_up(size, _SEGMENT_MULTIPLE)
+            near = [each for each in freed if 0 <= each - size < _MOST_SPARE_BYTES]
+            if near and place < len(parameters):
+                sizes[place] = freed.pop(freed.index(near[0]))
+    return tuple(sizes)
 
 
-def buffers(features: "Features", layers: range) -> Iterator[int]:
+def _buffers(features: "Features", layers: range) -> Iterator[int]:
     """The bytes of each, on a rank that holds these layers."""
     model, batch = features.model, features.batch
     if features.built.native:  # Transformers' classes compute their angles at each step.

@@ -39,6 +39,7 @@ METHODS = {
     "auto-round": Method(["inc"], overrules_flag=True),
     "awq": Method(["awq", "awq_marlin", "auto_awq", "moe_wna16", "humming"], bits=[4]),
     "compressed-tensors": Method(["compressed-tensors", "humming"]),
+    "deepseek-v4-fp8": Method(["deepseek_v4_fp8"], overrules_flag=True, cache_scales=True),
     "experts-int8": Method(["experts_int8"], (8, 0)),
     "fbgemm-fp8": Method(["fbgemm_fp8"], (8, 0), deprecated=True),
     "fp8": Method(["fp8", "humming"], cache_scales=True),

@@ -195,7 +195,10 @@ def _work(
     sorts = request.reuse(_sorts_of_shard, features.weights, split, layers)
     rows = vocab_rows(model, split)
     logits = Logits(batch.sequences, rows * split.ranks, split.ranks, element_bytes)
-    prompt_logits = logits._replace(rows=min(_PROMPT_LOGPROB_ROWS, batch.tokens, length))
+    prompt_rows = min(_PROMPT_LOGPROB_ROWS, batch.tokens, length)
+    prompt_logits = logits._replace(
+        rows=max(prompt_rows, batch.sequences * release.spreads_prompts)
+    )
     encoding = None
     if model.tower and first and not settings.skip_mm_profiling:
         tokens = max(batch.tokens, min(model.tower.item_tokens, length))
@@ -209,9 +212,7 @@ def _work(
     scratch = _scratch.scratch(features, spreads_prompts=release.spreads_prompts)
     work = Work(
         allocator=request.card.allocator,
-        tensors=_loading.as_allocated(
-            [*tensors, *_loading.buffers(features, layers)], request.card
-        ),
+        tensors=_loading.allocations(features, layers, tensors),
         buffer_bytes=token_counts + inputs,
         shards=tuple(map(features.experts.running, sorts)),
         hidden=model.hidden,
@@ -230,6 +231,7 @@ def _work(
         workspace_bytes=scratch.workspace,
         profiled_bytes=scratch.profiled,
         warmed_bytes=scratch.warmed,
+        stranded_bytes=scratch.stranded,
     )
     if features.speculation and last:
         from kvbudget_vllm._speculation.memory import speculating

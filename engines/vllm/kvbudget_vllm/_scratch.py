@@ -31,11 +31,13 @@ class Scratch(NamedTuple):
     """Kernels share one ``workspace`` with the experts, which grows to the largest request.
 
     The profile run takes ``profiled`` for a moment, and the warm-up each of ``warmed`` together.
+    It leaves ``stranded`` reserved in pieces too small for the next layer.
     """
 
     workspace: int = 0
     profiled: int = 0
     warmed: tuple[int, ...] = ()
+    stranded: int = 0
 
 
 def context_tokens(features: Features) -> int:
@@ -52,6 +54,7 @@ def scratch(features: Features, *, spreads_prompts: bool) -> Scratch:
         max(one.workspace for one in each),
         max(one.profiled for one in each),
         max((one.warmed for one in each), key=sum),
+        max(one.stranded for one in each),
     )
 
 
@@ -70,14 +73,14 @@ def _of_part(features: Features, part: object, prompts: int) -> Scratch:
     if isinstance(part, Mamba2):  # Every chunk has a state before and after it is passed on.
         state = part.heads // ranks * part.head_dim * part.state_size * _FLOAT32_BYTES
         states = (tokens // _MAMBA_CHUNK + prompts) * state
-        return Scratch(warmed=(states,) * (2 + (prompts > 2)))
+        return Scratch(warmed=(states, states), stranded=states)
     if isinstance(part, GatedDeltaNet):
         return _delta_net(features, part, prompts)
     return Scratch()
 
 
 def _indexer(features: Features, part: Indexer) -> Scratch:
-    """It gathers the keys of a prefill's contexts, and scores a decode batch against the longest."""
+    """It gathers a prefill's keys, and scores a decode batch against the longest context."""
     length = features.context.length
     contexts = 8 * contexts_gathered(length)
     logits = _decode_logits(features, part, features.batch.sequences)

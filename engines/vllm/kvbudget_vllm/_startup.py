@@ -35,7 +35,7 @@ class Work(NamedTuple):
     and ``prompt_logits`` in a warm-up that sizes the cache. ``compiled_embedding_bytes`` is set
     where compiling counts towards the peak. Experts work on ``expert_batches`` replicas' tokens at
     once. With speculation, a draft reads ``kept_states`` of each token, and the warm-up verifies
-    ``verified_rows`` of logits. The residual has ``streams``, and the last three are ``Scratch``'s.
+    ``verified_rows`` of logits. The residual has ``streams``, and the last four are ``Scratch``'s.
     """
 
     allocator: str | None
@@ -60,6 +60,7 @@ class Work(NamedTuple):
     workspace_bytes: int = 0
     profiled_bytes: int = 0
     warmed_bytes: tuple[int, ...] = ()
+    stranded_bytes: int = 0
 
 
 class Startup(NamedTuple):
@@ -138,7 +139,7 @@ class _Rank:
         device.allocate(max(columns * self._column_bytes, work.workspace_bytes))
         with watch_peaks(device) as warm:
             with held(device, self._encode()):
-                self._batch(work.sampler, (work.profiled_bytes,))
+                self._batch(work.sampler, (work.profiled_bytes,), work.logits)
             if work.warms_up:
                 self._warm_up()
             if work.warms_up and work.logits and work.verified_rows:
@@ -161,16 +162,12 @@ class _Rank:
         spike(self._device, *[tower.width * column] * 4, raised, raised)
         return tokens * work.hidden * work.element_bytes
 
-    def _batch(
-        self, sampler: Sampler, scratch: tuple[int, ...], prompt_logits: Logits | None = None
-    ) -> None:
+    def _batch(self, sampler: Sampler, scratch: tuple[int, ...], logits: Logits | None) -> None:
         work, device = self._work, self._device
         with held(device, *[self._hidden_bytes] * (1 + work.kept_states)):
             self._forward(scratch)
-            if work.logits:
-                sampler(device, work.logits)
-            if prompt_logits:
-                plain_sampler(device, prompt_logits)
+            if logits:
+                sampler(device, logits)
 
     def _forward(self, scratch: tuple[int, ...]) -> None:
         """Besides the hidden states there is a residual, and an unfused norm's output."""
@@ -191,4 +188,4 @@ class _Rank:
         device.empty_cache()
         reserved = device.reserved()
         self._batch(plain_sampler, self._work.warmed_bytes, self._work.prompt_logits)
-        self._reserved_growth_bytes = device.reserved() - reserved
+        self._reserved_growth_bytes = device.reserved() - reserved + self._work.stranded_bytes

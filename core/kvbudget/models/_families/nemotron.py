@@ -33,6 +33,7 @@ def _nemotron_h(config: Config) -> list[Layer]:
         gated=False,
         float32_router=True,
         latent_width="moe_latent_size",
+        latent_names=("mixer.fc1_latent_proj", "mixer.fc2_latent_proj"),
     )
     shape = Transformer(attention_name="mixer", mlp_name="mixer", gated_mlp=False, mixture=mixture)
     norm = Unsplit(elements=config.size("hidden_size"))

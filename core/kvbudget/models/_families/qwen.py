@@ -33,7 +33,9 @@ _QWEN_HYBRID = Transformer(
     gated_attention="attn_output_gate",
     qk_norm="shared",
 )
-_QWEN_HYBRID_DEFAULTS = defaults(32768, kv_heads=2, head_dim=256, attn_output_gate=True)
+_QWEN_HYBRID_DEFAULTS = defaults(
+    32768, kv_heads=2, head_dim=256, attn_output_gate=True, partial_rotary_factor=0.25
+)
 _QWEN3_5 = Family(
     architecture="Qwen3_5",
     layers=_QWEN_HYBRID,

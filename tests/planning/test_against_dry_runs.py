@@ -1,0 +1,65 @@
+"""The planner against whole start-ups of vLLM 0.36. tools/refresh_dry_runs.py records them."""
+
+import statistics
+
+import pytest
+
+from kvbudget import GiB
+from kvbudget.models import read_model
+from kvbudget.models._families import FAMILIES
+from tests.planning.deployments.deployment import read_answers
+from tests.planning.deployments.generated import DEPLOYMENTS
+from tests.planning.deployments.planned import planned
+
+ANSWERS = read_answers()
+STARTED = [each for each in DEPLOYMENTS if ANSWERS.get(each.digest, {}).get("fits")]
+
+
+@pytest.fixture(scope="module")
+def plans(tmp_path_factory):
+    found = {}
+
+    def plans_of(deployment):
+        if deployment.digest not in found:
+            found[deployment.digest] = planned(deployment, tmp_path_factory.mktemp("deployment"))
+        return found[deployment.digest]
+
+    return plans_of
+
+
+def test_every_deployment_has_started():
+    assert [each.name for each in DEPLOYMENTS if each not in STARTED] == []
+    assert len({each.digest for each in STARTED}) >= 150
+
+
+def test_every_family_is_among_them():
+    started = {read_model(each.fields).family for each in STARTED}
+    assert [name for name, family in FAMILIES.items() if family not in started] == []
+
+
+@pytest.mark.parametrize("deployment", STARTED, ids=lambda each: each.name)
+def test_blocks_tokens_and_weights(plans, deployment):
+    answer, (written, fixed) = ANSWERS[deployment.digest], plans(deployment)
+    assert written.fits
+    for name in "block_size", "block_bytes":
+        assert getattr(written.cache, name) == answer["cache"][name]
+    if answer["fixed"]:
+        assert {name: getattr(fixed.cache, name) for name in answer["fixed"]} == answer["fixed"]
+    else:
+        assert not fixed.fits
+    if written.memory.kv_cache.basis == "given":
+        for name in "num_blocks", "kv_tokens":
+            assert getattr(written.cache, name) == answer["cache"][name]
+    weights = written.memory.weights
+    error = 0.02 if "-sc " in deployment.flags else 0.002 if weights.basis == "exact" else 0.01
+    assert weights.bytes == pytest.approx(answer["memory"]["weights"], rel=error)
+
+
+def test_a_free_cache_is_near_and_in_range(plans):
+    pairs = [
+        (plans(each)[0].memory.kv_cache, ANSWERS[each.digest]["memory"]["kv_cache"])
+        for each in STARTED
+    ]
+    free = [(figure, found) for figure, found in pairs if figure.basis != "given"]
+    assert statistics.median(abs(figure.bytes - found) for figure, found in free) <= 0.2 * GiB
+    assert statistics.mean(figure.low <= found <= figure.high for figure, found in free) >= 0.9
