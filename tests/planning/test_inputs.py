@@ -159,12 +159,12 @@ def test_an_absurd_or_unmodelled_config_is_refused_by_name(cli, model, changes, 
         ("--max-num-seqs 512 --max-num-batched-tokens 256", "--max-num-seqs"),
         ("--no-enable-chunked-prefill --max-num-batched-tokens 2048", "chunked prefill"),
         ("--enable-extensible-kv-cache --kv-cache-memory-bytes 9G", "fixed cache size"),
-        ("--kv-cache-dtype nvfp4", "not modelled"),
+        ("--kv-cache-dtype octave_k3v4", "not modelled"),
         ("--quantization awq", "unquantized checkpoint"),
-        ("--speculative-config {}", "speculative decoding"),
-        ("--speculative_config.method ngram", "speculative decoding"),
-        ("--enable-lora", "LoRA"),
-        ("--cpu-offload-gb=10", "offloading"),
+        ("--speculative-config {}", "needs a draft"),
+        ("--speculative_config.method ngram", "num_speculative_tokens"),
+        ("--enable-tower-connector-lora", "LoRA"),
+        ("--offload-group-size=8", "offloading"),
         ("--max-model-length 4096", "did you mean --max-model-len?"),
         ("-cc.mode 1", "'mode' 1"),
         ("-cc.splitting_ops []", "'splitting_ops'"),
@@ -172,7 +172,6 @@ def test_an_absurd_or_unmodelled_config_is_refused_by_name(cli, model, changes, 
         ("--load-format bitsandbytes", "bitsandbytes weights"),
         ("--max-logprobs -1", "--max-logprobs -1"),
         ("--runner pooling", "--runner pooling"),
-        ("--rope-scaling {}", "--hf-overrides"),
         ("--attention-backend flashmla", "only for latent attention"),
         ("--attention-backend turboquant", "not modelled"),
         ("--max-num 8", "--max-num"),
@@ -243,8 +242,8 @@ def test_a_device_may_be_a_size(size, nbytes):
 
 
 def test_an_unknown_setting_is_refused_in_python_too():
-    with pytest.raises(UnsupportedError, match="--enable-lora"):
-        plan(QWEN3_8B, "h200", enable_lora=True)
+    with pytest.raises(UnsupportedError, match="--enable-dbo"):
+        plan(QWEN3_8B, "h200", enable_dbo=True)
 
 
 def test_a_nested_text_config_takes_its_familys_defaults(model):

@@ -68,7 +68,7 @@ def test_all_that_is_modelled_moves_memory_in_some_release():
     for kind, modelled in (("flags", _flags.MODELLED), ("variables", _variables.MODELLED)):
         tables = [present(getattr(release, kind)) for release in releases]
         moving = {name for table in tables for name, option in table.items() if option.feature}
-        assert modelled - moving <= {"kv-tokens"}
+        assert modelled - moving <= {"dropped-flags", "kv-tokens"}
 
 
 def test_what_only_tunes_a_feature_is_refused_once_the_feature_is_modelled():
@@ -90,7 +90,6 @@ def test_the_installed_vllm_still_has_the_recorded_lists():
         "--max-loras 4 --disable-lora --kv-offloading-backend lmcache --mamba-backend TRITON",
         '--media-io-kwargs {"video":{"num_frames":8}} --api-server-count 4',
         '--additional-config {"enable_cpu_binding":true} -dpl 1 -dpa 127.0.0.1',
-        "--swap-space 4 --task generate --disable-cascade-attn --disable-log-requests",
     ],
 )
 def test_harmless_flags_leave_the_plan_alone(cli, words):
@@ -123,7 +122,7 @@ def planned(card="h200", engine=None, settings=(), **environment):
         ("h200", "VLLM_BATCH_INVARIANT", "1"),
         ("h200", "VLLM_VIDEO_LOADER_BACKEND", "pynvvideocodec"),
         ("h200", "PYTORCH_ALLOC_CONF", "expandable_segments:True,per_process_memory_fraction:0.5"),
-        ("mi300x", "VLLM_ROCM_USE_AITER", "True"),
+        ("mi300x", "VLLM_REPLICATE_EMBED", "True"),
         ("ascend-910b-64gb", "VLLM_ASCEND_ENABLE_FLASHCOMM1", "1"),
     ],
 )

@@ -218,5 +218,6 @@ def test_the_docs_list_every_family_and_setting():
     docs = QWEN3_8B.parents[2] / "docs"
     models, usage = ((docs / f"{page}.md").read_text() for page in ("planning-models", "vllm"))
     assert [name for name in (*FAMILIES, *WRAPPERS) if f"`{name}`" not in models] == []
-    assert [name for name in attrs.fields_dict(Settings) if f"`{flag(name)}" not in usage] == []
+    typed = attrs.fields_dict(Settings).keys() - {"dropped_flags"}
+    assert [name for name in typed if f"`{flag(name)}" not in usage] == []
     assert [name for name in MODELLED if f"`{name}" not in usage] == []

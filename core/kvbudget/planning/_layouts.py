@@ -33,7 +33,8 @@ class LayoutSpace(NamedTuple):
     ``replan`` plans with changed settings, on the request's card or another. ``servers`` begins
     with the smallest. ``limit`` gives the changes that cap a cache at so many running requests, and
     ``replicate`` those that run so many replicas from one command, or None where that takes
-    separate servers. ``lossy`` changes trade accuracy for memory.
+    separate servers. ``lossy`` changes trade accuracy for memory. ``weights_add_up`` is false where
+    more cards hold less of the weights in all, as when each offloads a fixed size.
     """
 
     replan: Callable[[Request, Changes], Plan]
@@ -41,6 +42,7 @@ class LayoutSpace(NamedTuple):
     limit: Callable[[int], Changes]
     replicate: Callable[[int], Changes | None] = lambda count: None
     lossy: Sequence[Changes] = ()
+    weights_add_up: bool = True
 
 
 @attrs.frozen(kw_only=True)
@@ -177,10 +179,8 @@ class _Search:
         held = 0 if whole.cache.state_bytes else whole.cache.resident_requests
         request_bytes = max(1, whole.memory.kv_cache.bytes // (held + 2) if held else 0)
         usable = request.card.total_bytes - (request.card.context_bytes or 0)
-        most = [
-            (server.cards * usable - whole.memory.weights.low) // request_bytes
-            for server in servers
-        ]
+        weights = whole.memory.weights.low * self._space.weights_add_up
+        most = [(server.cards * usable - weights) // request_bytes for server in servers]
         return [ceil_div(self._wanted, each + 1) if each >= 0 else 0 for each in most]
 
     def _plan(self, server: Shape, limit: int | None) -> Plan | None:

@@ -10,7 +10,7 @@ _QUICK_REDUCE_MIB = 2048
 
 
 def allowances(worker: Worker) -> Iterator[Allowance]:
-    _, settings, features, _ = worker
+    _, _, settings, features, _ = worker
     variables, ranks = features.variables, features.parallel.split.ranks
     if variables.vllm_rocm_use_aiter or any("aiter" in name for name in features.kernels.names):
         note = "AITER's workspaces and padding are not sized, so the range is wider."

@@ -11,6 +11,7 @@ from kvbudget.models import Experts
 from kvbudget.planning import Figure, Request
 from kvbudget.planning.toolkit import Estimates
 from kvbudget_vllm._features import Features
+from kvbudget_vllm._release import Release
 from kvbudget_vllm._settings import Settings
 
 # A saved profile has measured the other terms.
@@ -21,6 +22,7 @@ class Worker(NamedTuple):
     """A rank of the pipeline stage that has these ``layers``."""
 
     request: Request
+    release: Release
     settings: Settings
     features: Features
     layers: range
@@ -44,7 +46,7 @@ class Allowance(NamedTuple):
 
 
 def allowances_of(worker: Worker) -> list[Allowance]:
-    _, settings, features, _ = worker
+    _, _, settings, features, _ = worker
     kernels = settings.moe_backend, settings.linear_backend
     routed = features.model.has(Experts)
     switched_on = {

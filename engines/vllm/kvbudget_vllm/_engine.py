@@ -18,7 +18,7 @@ from kvbudget_vllm._layouts import layout_space
 from kvbudget_vllm._planner import solve
 from kvbudget_vllm._release import Release
 from kvbudget_vllm._settings import Settings
-from kvbudget_vllm._shorthands import gathered
+from kvbudget_vllm._shorthands import served
 
 _TAG = r"(?::v(?P<release>\d+\.\d+\.\d+(?:rc\d+|\.post\d+)?))?"
 # Container images whose entry point is the server, by the engine's first platform.
@@ -78,7 +78,8 @@ class VllmEngine:
 
     def layouts(self, request: Request, settings: Settings, /) -> LayoutSpace:
         check_flags_exist(settings, self._release.flags, self.name)
-        return layout_space(request, self._release.on(request.card), gathered(settings))
+        served_request, settings = served(request, settings)
+        return layout_space(served_request, self._release.on(request.card), settings)
 
     def defaults(self, card: Card, /) -> dict[str, Any]:
         tokens, sequences = self._release.batch_defaults(card, False)
@@ -91,7 +92,7 @@ class VllmEngine:
     def plan(self, request: Request, settings: Settings, /) -> Plan:
         release = self._release.on(request.card)
         check_flags_exist(settings, release.flags, release.name)
-        settings = gathered(settings)
+        request, settings = served(request, settings)
         outcome = solve(request, release, settings)
         adviser = Adviser(request, release, outcome)
         plan = attrs.evolve(

@@ -43,7 +43,7 @@ def _dispatching(worker: Worker) -> Allowance:
 
 
 def _balancing(worker: Worker) -> Allowance:
-    request, settings, features, layers = worker
+    request, _, settings, features, layers = worker
     split = features.parallel.split
     sharers = split.ranks * split.expert_replicas
     if not settings.enable_expert_parallel or sharers == 1:

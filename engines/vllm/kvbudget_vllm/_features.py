@@ -87,7 +87,7 @@ def settle(request: Request, release: Release, settings: Settings, files: ModelF
             raise UnsupportedError(f"a model with {feature} is not modelled for {release.name}")
     quantization = _quantization.choose_quantization(files, settings.quantization)
     speculation = connection = None
-    if settings.speculative_config:
+    if settings.speculative_config is not None:
         from kvbudget_vllm._speculation.choice import choose_speculation
 
         speculation = choose_speculation(request, release, settings, model, quantization)

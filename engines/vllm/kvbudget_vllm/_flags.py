@@ -116,7 +116,7 @@ def _harmless(table: Options) -> dict[str, Harmless]:
 
 def _reasons(table: Options) -> dict[str, str]:
     reasons = {
-        f"--{name} ": f"{{}} is for {option.feature}, whose memory is not modelled; leave it out"
+        f"--{name} ": f"{{}} is for {option.feature}, whose memory is not modelled"
         for name, option in table.unmodelled(MODELLED).items()
         if option.feature
     }

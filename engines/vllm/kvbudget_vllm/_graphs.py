@@ -24,7 +24,7 @@ _IGNORED = {
     *("cache_dir", "compile_cache_save_format", "compile_ranges_endpoints", "compile_sizes"),
     *("cudagraph_copy_inputs", "cudagraph_num_of_warmups", "cudagraph_specialize_lora"),
     *("custom_ops", "debug_dump_path", "fast_moe_cold_start", "inductor_compile_config"),
-    *("pass_config", "splitting_ops", "use_inductor_graph_partition"),
+    *("pass_config", "use_inductor_graph_partition"),
 }
 
 
@@ -62,7 +62,7 @@ def choose_compilation(
     others = sorted(chosen.fields.keys() - chosen.read - _IGNORED)
     if others or compiles is None:
         what = repr(others[0]) if others else f"'mode' {mode}"
-        raise UnsupportedError(f"{what} in --compilation-config is not modelled; plan without it")
+        raise UnsupportedError(f"{what} in --compilation-config is not modelled")
     if settings.enforce_eager:
         compiles, graphs = False, "NONE"
     breakable = variables.vllm_use_breakable_cudagraph

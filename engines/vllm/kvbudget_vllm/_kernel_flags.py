@@ -37,7 +37,7 @@ _OF_BLACKWELL = ("deep_gemm_mega_moe", "flashinfer_trtllm")
 
 
 def allowances(worker: Worker) -> Iterator[Allowance]:
-    _, settings, features, _ = worker
+    _, _, settings, features, _ = worker
     yield from _attention(features, settings.attention_config or {})
     _refuse_others("--kernel-config", settings.kernel_config or {}, _TUNING)
     if settings.moe_backend not in ("auto", "triton") and features.model.has(Experts):

@@ -42,6 +42,7 @@ def layout_space(request: Request, release: Release, settings: Settings) -> Layo
         servers=_servers(settings, routed=routed),
         limit=lambda count: {} if settings.max_num_seqs else {"max_num_seqs": count},
         replicate=replicate,
+        weights_add_up=not settings.cpu_offload_gb,
         lossy=[{"kv_cache_dtype": "fp8"}] if settings.kv_cache_dtype == "auto" else [],
     )
 

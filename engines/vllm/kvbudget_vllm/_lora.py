@@ -26,7 +26,7 @@ class _Slots(NamedTuple):
 
 
 def allowances(worker: Worker) -> Iterator[Allowance]:
-    request, settings, features, layers = worker
+    request, _, settings, features, layers = worker
     split, rank = features.parallel.split, settings.max_lora_rank
     expert_rank = settings.max_expert_lora_rank or rank
     if rank not in _RANKS:

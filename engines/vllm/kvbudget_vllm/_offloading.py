@@ -8,7 +8,7 @@ from kvbudget_vllm._allowances import Allowance, Worker
 
 
 def allowances(worker: Worker) -> Iterator[Allowance]:
-    request, settings, features, layers = worker
+    request, _, settings, features, layers = worker
     if features.card.unified_memory or features.card.platform not in ("cuda", "rocm"):
         raise UnsupportedError(f"--cpu-offload-gb is not modelled on {features.card.name}")
     split, wanted = features.parallel.split, int(settings.cpu_offload_gb * GiB)

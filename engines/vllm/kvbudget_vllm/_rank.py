@@ -113,7 +113,7 @@ def size_rank(
         fragment_bytes=startup.fragment_bytes,
         unused_bytes=startup.unused_bytes,
     )
-    allowances = allowances_of(Worker(request, settings, features, layers))
+    allowances = allowances_of(Worker(request, release, settings, features, layers))
     estimates = with_allowances(estimates, allowances)
     taken = None if cache_bytes is None else cost.budget_bytes(cache_bytes)
     memory = divide_card(request, estimates, sizing.rule, sizing.utilization, taken)

@@ -90,6 +90,8 @@ class Release:
     aligns_all_stages: bool
     # Whether a draft has its own rules: for its windows, and for its pages beside recurrent layers.
     drafts_apart: bool = False
+    # Whether the profile run reserves the buffers in which verified logits are filtered.
+    reserves_filter_buffers: bool = False
     # Whether a recurrent layer keeps one more state under decode context parallelism.
     holds_dealt_states: bool = False
 

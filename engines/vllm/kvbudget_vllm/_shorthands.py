@@ -1,11 +1,16 @@
 """Settings that vLLM takes in two places, gathered in the one that the planner reads."""
 
+import re
+from pathlib import Path
 from typing import Any
 
 import attrs
 
 from kvbudget import InputError
+from kvbudget.models import Config
+from kvbudget.planning import Request
 from kvbudget.planning.toolkit import flag
+from kvbudget_vllm._features import read_model_files
 from kvbudget_vllm._settings import Settings
 
 # A flag, and the field of a JSON flag that means the same. The planner reads the flag.
@@ -21,7 +26,25 @@ _OF_SPECULATION = {
 }
 
 
-def gathered(settings: Settings) -> Settings:
+def served(request: Request, settings: Settings) -> tuple[Request, Settings]:
+    """A checkpoint of the speculators library stands for its target with itself as the draft."""
+    settings = _gathered(settings)
+    speculator = Config(read_model_files(request, settings).config).section("speculators_config")
+    if not speculator.fields:
+        return request, settings
+    target = speculator.section("verifier").text("name_or_path")
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", target) or Path(target).exists():
+        raise InputError(
+            "this speculator names no target on the Hub; give the target as the model, and the "
+            "speculator as 'model' in --speculative-config"
+        )
+    draft = {"model": request.model, "revision": settings.revision}
+    speculation = {**(settings.speculative_config or {}), **draft}
+    settings = attrs.evolve(settings, speculative_config=speculation, revision=None)
+    return attrs.evolve(request, model=target), settings
+
+
+def _gathered(settings: Settings) -> Settings:
     changes: dict[str, Any] = {}
     fields = attrs.fields_dict(Settings)
     for name, (holder, key) in _LIFTED.items():

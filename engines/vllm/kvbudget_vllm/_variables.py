@@ -87,7 +87,7 @@ def read_variables(environment: Mapping[str, str], table: Options, platform: str
 def _check_harmless(name: str, text: str, option: Option) -> None:
     if option.feature and not re.fullmatch(f"|{option.neutral or ''}", text, re.I | re.DOTALL):
         raise UnsupportedError(
-            f"this value of {name} is for {option.feature}, whose memory is not modelled; unset it"
+            f"this value of {name} is for {option.feature}, whose memory is not modelled"
         )
 
 

@@ -43,5 +43,6 @@ RELEASE = attrs.evolve(
     image_prefix_by_layer=True,
     card_sampler=_card_sampler,
     charges_compile_peak=False,
+    reserves_filter_buffers=True,
     holds_dealt_states=True,
 ).vary("rocm", margin_floor_bytes=2 * GiB)

@@ -78,7 +78,8 @@ def choose_speculation(
     config = Config(settings.speculative_config or {}, name=_FLAG)
     name, own = config.text("model"), None
     method = _method(config.text("method"), name)
-    if name and name != request.model and method not in _LOOKUPS:
+    built_in = name == request.model and method in ("mtp", "dspark")
+    if name and not built_in and method not in _LOOKUPS:
         own = _draft_files(request, name, config.text("revision") or None)
     kind, tokens = speculator_defaults(own.config) if own else ("", None)
     method = method or kind or _by_name(name)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kvbudget import format_size
+from kvbudget import MiB, format_size
 from kvbudget.cards import Card
 from kvbudget.models import Split, Weights, count_weights, shards, vocab_rows
 from kvbudget.models.drafts import Draft
@@ -12,6 +12,9 @@ from kvbudget_vllm._speculation.choice import Speculation
 from kvbudget_vllm._startup import Work
 
 _TOKEN_ID_BYTES = 4
+# Top-k and top-p keep a float32 for every 16 and every 256 logits of a row, and some histograms.
+_MOST_FILTERED_ROWS, _FILTER_ROW_BYTES = 4096, 50 * 1024
+_MOST_GRAPH_SEQUENCES = 512
 
 
 def allowances(worker: Worker) -> Iterator[Allowance]:
@@ -19,6 +22,10 @@ def allowances(worker: Worker) -> Iterator[Allowance]:
     speculation, batch = features.speculation, features.batch
     assert speculation is not None
     draft, element = speculation.draft, features.dtypes.element_bytes
+    if worker.is_last and worker.release.reserves_filter_buffers:
+        rows = min(batch.tokens, batch.sequences * (1 + speculation.tokens), _MOST_FILTERED_ROWS)
+        row_bytes = features.model.vocab * 17 // 64 + _FILTER_ROW_BYTES
+        yield Allowance(None, "workspaces", rows * row_bytes)
     if draft is None:  # It looks for repeats in every request's tokens, which so move to the card.
         history = batch.sequences * features.context.length * _TOKEN_ID_BYTES
         note = f"Looking tokens up ({speculation.method}) keeps {format_size(history)} of history."
@@ -31,10 +38,13 @@ def allowances(worker: Worker) -> Iterator[Allowance]:
             states += rows * draft.hidden_states * features.model.hidden * element
         rows = batch.sequences * speculation.tokens * speculation.keeps_logits
         yield Allowance(None, "non_torch", states + rows * features.model.vocab * element)
+        if features.compilation.captures:  # The draft's graphs also score and choose its tokens.
+            pool = min(batch.sequences, _MOST_GRAPH_SEQUENCES) * features.model.vocab * 8
+            yield Allowance(None, "graphs", pool, pool // 2, pool + 256 * MiB)
 
 
 def _weights(worker: Worker, speculation: Speculation, draft: Draft) -> Allowance:
-    request, _, features, layers = worker
+    request, _, _, features, layers = worker
     element, model = features.dtypes.element_bytes, draft.model
     split = features.parallel.split
     weights = request.reuse(count_weights, model, element, draft.quantization, None)
