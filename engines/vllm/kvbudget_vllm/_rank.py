@@ -234,7 +234,7 @@ def _work(
     if features.speculation and last:
         from kvbudget_vllm._speculation.memory import speculating
 
-        return speculating(work, features.speculation, split)
+        return speculating(work, features.speculation, features)
     return work
 
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from kvbudget.models import Experts
+from kvbudget.models import Experts, Indexer, LatentAttention
 from kvbudget_vllm._hardware import cuda_major
 from kvbudget_vllm._quirks import attends_within_images, has_usual_routing, largest_item_tokens
 from kvbudget_vllm._settings import Settings
@@ -84,6 +84,18 @@ def checkpoint_has_its_draft(features: "Features", settings: Settings) -> str | 
         f"this checkpoint has no DSpark draft, as its config lacks {draft.lacks!r}; "
         "plan the checkpoint that has one, or use the method mtp"
     )
+
+
+def indexer_has_kernels(features: "Features", settings: Settings) -> str | None:
+    """The MI300 series has them only from AITER."""
+    card, model = features.card, features.model
+    if card.architecture != "gfx942":
+        return None
+    if features.variables.vllm_rocm_use_aiter or not (
+        model.has(Indexer) and model.has(LatentAttention)
+    ):
+        return None
+    return "this model's indexer needs AITER on this card; set VLLM_ROCM_USE_AITER=1"
 
 
 def experts_take_the_dtype(features: "Features", settings: Settings) -> str | None:

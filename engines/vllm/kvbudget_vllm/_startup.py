@@ -142,7 +142,7 @@ class _Rank:
             if work.warms_up:
                 self._warm_up()
             if work.warms_up and work.logits and work.verified_rows:
-                with held(device, *[self._hidden_bytes] * (1 + work.kept_states // 2)):
+                with held(device, *[self._hidden_bytes] * (1 + work.kept_states)):
                     _verify(device, work.logits._replace(rows=work.verified_rows))
         if work.compiled_embedding_bytes:
             # Tuning the first compiled kernel runs it on a stand-in for the embedding matrix.

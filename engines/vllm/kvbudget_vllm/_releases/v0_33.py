@@ -139,7 +139,11 @@ RELEASE = (
             _refusals.recurrent_caching_is_chunked,
             _refusals.stages_agree_on_layout,
         ),
-        faults=[_refusals.checkpoint_has_its_draft, _refusals.experts_take_the_dtype],
+        faults=[
+            _refusals.checkpoint_has_its_draft,
+            _refusals.indexer_has_kernels,
+            _refusals.experts_take_the_dtype,
+        ],
         implementations=base_0_23.RELEASE.implementations.revised(
             generic="glm gpt_neox olmo olmo2 olmo3 phi seed_oss starcoder2", spare_towers=False
         ),

@@ -88,14 +88,10 @@ def choose_speculation(
     tokens = tokens or (_SUFFIX_TOKENS if method == "suffix" else None)
     if not tokens or tokens > _MOST_TOKENS:
         raise InputError(f"{_FLAG} needs 'num_speculative_tokens', from 1 to {_MOST_TOKENS}")
-    if (
-        method == "mtp"
-        and draft
-        and draft.tokens
-        and tokens > draft.tokens > 0 < tokens % draft.tokens
-    ):
+    modules = (draft.tokens if draft and method == "mtp" else None) or 1
+    if tokens > modules and tokens % modules:
         raise InputError(
-            f"'num_speculative_tokens' is no multiple of the {draft.tokens} MTP modules; change it"
+            f"'num_speculative_tokens' is no multiple of the {modules} MTP modules; change it"
         )
     speculation = Speculation(
         method=method,
@@ -110,9 +106,10 @@ def choose_speculation(
 
 
 def _method(method: str, name: str) -> str:
-    method = "mtp" if method.endswith("_mtp") else (method or name * ("ngram" in name)).strip("[]")
-    if method == name.strip("[]") and method not in _LOOKUPS:
-        return ""
+    """Empty where the draft's own files or name decide."""
+    if not method:
+        return "ngram" if name in ("ngram", "[ngram]") else ""
+    method = "mtp" if method.endswith("_mtp") else method.strip("[]")
     if method not in _METHODS:
         raise UnsupportedError(
             f"the speculative method {method!r:.40} is not modelled; those that are: "

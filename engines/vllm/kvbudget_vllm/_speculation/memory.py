@@ -7,6 +7,7 @@ from kvbudget.cards import Card
 from kvbudget.models import Split, Weights, count_weights, shards, vocab_rows
 from kvbudget.models.drafts import Draft
 from kvbudget_vllm._allowances import Allowance, Worker
+from kvbudget_vllm._features import Features
 from kvbudget_vllm._loading import as_allocated
 from kvbudget_vllm._speculation.choice import Speculation
 from kvbudget_vllm._startup import Work
@@ -33,11 +34,13 @@ def allowances(worker: Worker) -> Iterator[Allowance]:
     elif worker.is_last:
         yield _weights(worker, speculation, draft)
         states = batch.tokens * draft.model.hidden * element * min(1, draft.hidden_states)
-        if speculation.in_parallel:  # Graphs read the target's states from a buffer of their own.
+        if speculation.in_parallel and features.compilation.captures:
+            # Graphs read the target's states from a buffer of their own.
             rows = min(batch.tokens, batch.sequences * (1 + speculation.tokens))
             states += rows * draft.hidden_states * features.model.hidden * element
+        yield Allowance(None, "non_torch", states)
         rows = batch.sequences * speculation.tokens * speculation.keeps_logits
-        yield Allowance(None, "non_torch", states + rows * features.model.vocab * element)
+        yield Allowance(None, "weights", rows * features.model.vocab * element)
         if features.compilation.captures:  # The draft's graphs also score and choose its tokens.
             pool = min(batch.sequences, _MOST_GRAPH_SEQUENCES) * features.model.vocab * 8
             yield Allowance(None, "graphs", pool, pool // 2, pool + 256 * MiB)
@@ -75,13 +78,14 @@ def _rotary_bytes(draft: Draft, length: int, element_bytes: int) -> int:
     return draft.model.rotary_elements * max(length, positions) // positions * element_bytes
 
 
-def speculating(work: Work, speculation: Speculation, split: Split) -> Work:
+def speculating(work: Work, speculation: Speculation, features: Features) -> Work:
     """The last stage's start-up, in which the draft runs after its target."""
     sequences = work.logits.rows if work.logits else 0
     work = work._replace(verified_rows=min(work.tokens, sequences * (1 + speculation.tokens)))
     if (draft := speculation.draft) is None:
         return work
-    own = tuple(dict.fromkeys(shards(draft.model, split).values()))
+    sorts = dict.fromkeys(shards(draft.model, features.parallel.split).values())
+    own = tuple(map(features.experts.running, sorts))
     # Several layers' states are kept to the end of the pass, and then joined.
     kept = 2 * draft.hidden_states if draft.hidden_states > 1 else 0
     return work._replace(shards=work.shards + own, kept_states=kept)
