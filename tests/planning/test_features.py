@@ -234,13 +234,11 @@ def test_quick_all_reduce_takes_twice_its_largest_message():
     assert context(2, QUANTIZATION="INT4", MAX_SIZE_BYTES_MB="64") - context(2) == 128 * MiB
 
 
-def test_an_indexer_on_an_mi300x_needs_aiter_and_keeps_its_scores(model):
+def test_an_indexer_on_an_mi300x_needs_aiter(model):
     folder = model(RECENT_CONFIGS["deepseek-v3.2"])
     flags = {"tensor_parallel_size": 8, "max_model_len": 131072}
     assert "needs AITER" in plan(folder, "mi300x", environment={}, **flags).problem
-    assert "512.00 MiB of scores" in " ".join(
-        plan(folder, "mi300x", environment=AITER, **flags).notes
-    )
+    assert plan(folder, "mi300x", environment=AITER, **flags).fits
 
 
 def test_a_connector_that_shares_the_cache_turns_the_extensible_one_off(run):

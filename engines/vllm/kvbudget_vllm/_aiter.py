@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 
 from kvbudget import GiB, MiB, format_size
-from kvbudget.models import Indexer
 from kvbudget_vllm._allowances import Allowance, Worker
-from kvbudget_vllm._features import Features
 
 _QUICK_REDUCE_REGIMES = ("FP", "INT8", "INT6", "INT4", "INT3")
 _QUICK_REDUCE_MIB = 2048
@@ -17,8 +15,6 @@ def allowances(worker: Worker) -> Iterator[Allowance]:
     if variables.vllm_rocm_use_aiter or any("aiter" in name for name in features.kernels.names):
         note = "AITER's workspaces and padding are not sized, so the range is wider."
         yield Allowance(note, "non_torch", above_bytes=2 * GiB)
-    if indexers := [part for part in features.model.parts if isinstance(part, Indexer)]:
-        yield _indexer_logits(features, indexers[0])
     regime = variables.vllm_rocm_quick_reduce_quantization
     served = ranks in ((2,) if regime == "INT3" else (2, 4, 8))
     served &= (features.card.architecture or "").startswith(("gfx94", "gfx95"))
@@ -31,18 +27,3 @@ def allowances(worker: Worker) -> Iterator[Allowance]:
             "VLLM_ROCM_QUICK_REDUCE_MAX_SIZE_BYTES_MB sets half of that."
         )
         yield Allowance(note, "context", nbytes)
-
-
-def _indexer_logits(features: Features, indexer: Indexer) -> Allowance:
-    """A float32 score for each position of each decoded token is kept from the profile run on."""
-    if indexer.query_rank is None:  # This one scores blocks, with kernels of its own.
-        return Allowance(None, "workspaces")
-    proposed = features.speculation.tokens if features.speculation else 0
-    rows = min(features.batch.tokens, features.batch.sequences * (1 + proposed))
-    nbytes = 4 * rows * (features.context.length // indexer.stride)
-    note = (
-        f"The indexer keeps {format_size(nbytes)} of scores on ROCm; a lower --max-num-seqs or "
-        "--max-model-len shrinks that."
-    )
-    # It shares one workspace with the experts and with prefill.
-    return Allowance(note, "workspaces", nbytes, below_bytes=min(nbytes, 2 * GiB))

@@ -27,7 +27,11 @@ SPECULATOR = {
     "architectures": ["Eagle3Speculator"],
     "speculators_model_type": "eagle3",
     "draft_vocab_size": 32000,
-    "transformer_layer_config": {key: EAGLE[key] for key in EAGLE.keys() - {"architectures"}},
+    "transformer_layer_config": {
+        key: value for key, value in EAGLE.items() if key != "architectures"
+    }
+    | {"head_dim": 128, "hidden_act": "silu", "rms_norm_eps": 1e-5, "attention_bias": False}
+    | {"mlp_bias": False, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4}},
     "speculators_config": {
         "algorithm": "eagle3",
         "proposal_methods": [{"speculative_tokens": 3}],
@@ -100,6 +104,7 @@ def _drafts():
     whole_heads = EAGLE3 | {"vocab_size": 129280, "num_key_value_heads": 32}
     beside_m3 = EAGLE3 | {"hidden_size": 6144, "num_attention_heads": 64, "head_dim": 128}
     beside_m3 |= {"vocab_size": 200064, "draft_vocab_size": 200064, "num_key_value_heads": 4}
+    beside_m3 |= {"eagle_aux_hidden_state_layer_ids": [1, 2, 3]}
     beside_oss = EAGLE3 | {"hidden_size": 2880, "num_attention_heads": 64, "head_dim": 64}
     for config, card, flags, variant, draft in (
         ("llama", "h200", f"{speculating('eagle', 3)} {_FEW}", "", EAGLE),
@@ -144,6 +149,7 @@ def _others():
             "b200",
             f"-ac.mla_prefill_backend FLASHINFER -ac.backend CUTLASS_MLA {_EAGER}",
         ),
+        ("deepseek-v4", "b200", f"{_V4} -ep --moe-backend deep_gemm_mega_moe {_EAGER}"),
         ("qwen3-moe", "b200", f"--kernel-config.moe_backend triton {_EAGER}"),
         ("nemotron-h", "b200", f"--mamba-backend flashinfer {_FEW} {_EAGER}"),
     ):
