@@ -34,7 +34,8 @@ class LayoutSpace(NamedTuple):
     with the smallest. ``limit`` gives the changes that cap a cache at so many running requests, and
     ``replicate`` those that run so many replicas from one command, or None where that takes
     separate servers. ``lossy`` changes trade accuracy for memory. ``weights_add_up`` is false where
-    more cards hold less of the weights in all, as when each offloads a fixed size.
+    more cards hold less of the weights in all, as when each offloads a fixed size. ``ceiling``
+    may say quickly how many requests a cache could at most hold, to spare a plan.
     """
 
     replan: Callable[[Request, Changes], Plan]
@@ -43,6 +44,7 @@ class LayoutSpace(NamedTuple):
     replicate: Callable[[int], Changes | None] = lambda count: None
     lossy: Sequence[Changes] = ()
     weights_add_up: bool = True
+    ceiling: Callable[[Request, Changes], int | None] = lambda request, changes: None
 
 
 @attrs.frozen(kw_only=True)
@@ -139,6 +141,7 @@ class _Search:
         self._request, self._space, self._lossy = request, space, lossy
         self._wanted, self._blank = wanted, blank
         self._plans: dict[frozenset[tuple[str, Any]], Plan | None] = {}
+        self._accepted = False
         self._first_refusal: InputError | UnsupportedError | None = None
 
     def fewest(self, below: int) -> Layout | None:
@@ -151,12 +154,17 @@ class _Search:
             server, count = servers[number], waiting.pop(number)
             if count * server.cards >= below:
                 break
+            ceiling = self._ceiling(server)
+            if ceiling is not None and ceiling * server.caches * count < self._wanted:
+                if ceiling:
+                    waiting[number] = ceil_div(self._wanted, ceiling * server.caches)
+                continue
             if layout := self._layout(server, count):
                 return layout
             # A cache is at its largest beside the smallest batch.
             if most := self._held(self._plan(server, 1)):
                 waiting[number] = max(count + 1, ceil_div(self._wanted, most * server.caches))
-        if self._first_refusal and not any(self._plans.values()):
+        if self._first_refusal and not (self._accepted or any(self._plans.values())):
             raise self._first_refusal
         return None
 
@@ -182,6 +190,16 @@ class _Search:
         weights = whole.memory.weights.low * self._space.weights_add_up
         most = [(server.cards * usable - weights) // request_bytes for server in servers]
         return [ceil_div(self._wanted, each + 1) if each >= 0 else 0 for each in most]
+
+    def _ceiling(self, server: Shape) -> int | None:
+        changes = {**server.changes, **self._lossy, **self._space.limit(1)}
+        try:
+            ceiling = self._space.ceiling(self._request, changes)
+        except (InputError, UnsupportedError) as error:
+            self._first_refusal = self._first_refusal or error
+            return 0
+        self._accepted |= ceiling is not None
+        return ceiling
 
     def _plan(self, server: Shape, limit: int | None) -> Plan | None:
         changes = {**server.changes, **self._lossy, **(self._space.limit(limit) if limit else {})}

@@ -7,11 +7,12 @@ from typing import Any
 import attrs
 
 from kvbudget import InputError
-from kvbudget.models import Experts
+from kvbudget.models import Experts, Section, Split, Weights
 from kvbudget.planning import Plan, Request
 from kvbudget.planning.toolkit import LayoutSpace, Shape
-from kvbudget_vllm._features import read_model_files
+from kvbudget_vllm._features import Features, read_model_files, settle
 from kvbudget_vllm._implementations import as_configured
+from kvbudget_vllm._parallel import stage_sections
 from kvbudget_vllm._planner import solve
 from kvbudget_vllm._release import Release
 from kvbudget_vllm._settings import Settings
@@ -28,9 +29,16 @@ def layout_space(request: Request, release: Release, settings: Settings) -> Layo
         raise InputError("--requests needs a length; give --max-model-len a number of tokens")
     files = read_model_files(request, settings)
     routed = request.reuse(as_configured, files, release.implementations).model.has(Experts)
+    fixed = settings.kv_cache_memory_bytes or settings.num_gpu_blocks_override or settings.kv_tokens
 
     def replan(asked: Request, changes: Mapping[str, Any]) -> Plan:
         return solve(asked, release, attrs.evolve(settings, **changes), files).plan
+
+    def ceiling(asked: Request, changes: Mapping[str, Any]) -> int | None:
+        if fixed or settings.cpu_offload_gb:
+            return None
+        features = settle(asked, release, attrs.evolve(settings, **changes), files)
+        return _requests_beside_weights(asked, features)
 
     def replicate(count: int) -> dict[str, int] | None:
         """Data parallelism gives a dense model whole replicas, but shares out experts."""
@@ -42,9 +50,26 @@ def layout_space(request: Request, release: Release, settings: Settings) -> Layo
         servers=_servers(settings, routed=routed),
         limit=lambda count: {} if settings.max_num_seqs else {"max_num_seqs": count},
         replicate=replicate,
+        ceiling=ceiling,
         weights_add_up=not settings.cpu_offload_gb,
         lossy=[{"kv_cache_dtype": "fp8"}] if settings.kv_cache_dtype == "auto" else [],
     )
+
+
+def _requests_beside_weights(request: Request, features: Features) -> int:
+    """What the cache would hold if the parameters were all else that a card held."""
+    usable = request.card.total_bytes - (request.card.context_bytes or 0)
+    parallel, blocks = features.parallel, []
+    for layers, cost in zip(parallel.stages, features.pool.costs(), strict=True):
+        sections = stage_sections(features.model, features.built, layers)
+        taken = request.reuse(_parameter_bytes, features.weights, sections, parallel.split)
+        if cost.block_bytes:
+            blocks.append(max(0, usable - taken) // cost.block_bytes)
+    return features.pool.resident_requests(min(blocks), features.context.length)
+
+
+def _parameter_bytes(weights: Weights, sections: tuple[Section, ...], split: Split) -> int:
+    return sum(weights.on_rank(sections, split))
 
 
 def _servers(settings: Settings, *, routed: bool) -> list[Shape]:
