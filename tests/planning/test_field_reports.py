@@ -48,7 +48,8 @@ def test_graphs_and_the_sampler_are_budgeted_together():
 
 def test_the_sequence_limit_is_named_when_the_sampler_is_too_large(model):
     """vllm#27508: gpt-oss-120b did not start on an H100 with the default 1,024 sequences."""
-    found = plan(model(GPT_OSS_120B), "h100-80gb", compile_cache="warm", **OLD)
+    flags = {"moe_backend": "marlin", **OLD}  # That release's kernel.
+    found = plan(model(GPT_OSS_120B), "h100-80gb", compile_cache="warm", **flags)
     assert not found.fits
     assert any("--max-num-seqs" in args for args in advised(found))
 

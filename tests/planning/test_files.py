@@ -11,15 +11,15 @@ from tests.planning.models import LLAMA_8B
 @pytest.mark.parametrize("name", repos.REPOSITORIES)
 def test_only_the_models_own_checkpoint_counts(tmp_path, model, name):
     files, own = repos.REPOSITORIES[name]
-    counted = plan(model(repos.CONFIG), "l4").memory.weights.bytes
+    counted = plan(model(repos.CONFIG), "l4").stages[0].parameter_bytes
     found = plan(repos.write(tmp_path, files), "l4")
-    assert found.memory.weights.bytes == (repos.saved_bytes(own) if own else counted)
+    assert found.stages[0].parameter_bytes == (repos.saved_bytes(own) if own else counted)
 
 
 def test_flags_choose_the_transformers_format_over_mistrals(tmp_path):
     repos.write(tmp_path, repos.REPOSITORIES["consolidated"][0])
     found = plan(tmp_path, "l4", config_format="hf", load_format="safetensors")
-    assert found.memory.weights.bytes == repos.saved_bytes(repos.OWN)
+    assert found.stages[0].parameter_bytes == repos.saved_bytes(repos.OWN)
 
 
 def test_params_plan_as_the_same_config_does(tmp_path, model):
@@ -30,7 +30,7 @@ def test_params_plan_as_the_same_config_does(tmp_path, model):
     same = model(
         LLAMA_8B,
         model_type="ministral",
-        architectures=["MinistralForCausalLM"],
+        architectures=["MistralForCausalLM"],
         max_position_embeddings=32768,
         rope_scaling=None,
         sliding_window=4096,

@@ -116,7 +116,7 @@ def test_a_missing_or_huge_config_is_refused(cli, tmp_path):
         ({"layer_types": ["full_attention"]}, "lists 1 layers"),
         ({"layer_types": ["conv"] * 32}, "'conv' layers"),
         ({"model_type": "jamba"}, "'jamba'"),
-        ({"model_type": "glm_moe_dsa", "index_topk": 2048}, "sparse attention"),
+        ({"index_topk": 2048}, "sparse attention"),
         ({"kv_lora_rank": 512}, "latent attention"),
         ({"num_local_experts": 8}, "mixture of experts"),
         ({"cross_attention_layers": [3]}, "cross-attention"),

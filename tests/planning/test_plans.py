@@ -135,8 +135,8 @@ def test_what_a_card_or_engine_lacks_is_refused(model):
     assert plan(QWEN3_8B, "t4", advice=False).settings["dtype"] == "float16"
     with pytest.raises(InputError, match="no bfloat16"):
         plan(QWEN3_8B, "t4", dtype="bfloat16")
-    with pytest.raises(UnsupportedError, match="recurrent"):
-        plan(model("qwen3-next"), "ascend-910b-64gb")
+    with pytest.raises(UnsupportedError, match="Mamba-2"):
+        plan(model("nemotron-h"), "ascend-910b-64gb")
 
 
 @pytest.fixture
@@ -193,7 +193,7 @@ def test_several_devices_are_compared(cli):
 def test_the_terminal_shows_a_coloured_bar_and_each_figures_basis(cli, monkeypatch):
     rows = cli("plan", QWEN3_8B, "--device", "h100-80gb").out.splitlines()
     assert rows[2].count("W") == round(72 * 15.26 / 79.19)
-    assert rows[5].split() == ["W", "weights", "15.26", "exact"]
+    assert rows[5].split() == ["W", "weights", "15.27", "exact"]
     assert rows[6].split()[3] == "estimated"
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")

@@ -21,6 +21,10 @@ def weights(folder, **settings):
     return plan(folder, "h200", advice=False, **settings).memory.weights
 
 
+def parameter_bytes(folder, **settings):
+    return plan(folder, "h200", advice=False, **settings).stages[0].parameter_bytes
+
+
 def packed(weights_scheme, **others):
     group = {"targets": ["Linear"], "weights": weights_scheme}
     return {"quant_method": "compressed-tensors", "config_groups": {"g": group}, **others}
@@ -32,12 +36,21 @@ def packed(weights_scheme, **others):
         (QWEN3, 15.27),
         (QWEN3 | {"quantization_config": FP8}, 8.9),
         (QWEN3 | {"quantization_config": {"quant_method": "awq", "group_size": 128}}, 5.71),
-        (GPT_OSS_120B, 65.97),
     ],
-    ids=["bf16", "fp8", "awq", "mxfp4"],
+    ids=["bf16", "fp8", "awq"],
 )
 def test_weights_match_what_vllm_logged(model, config, logged_gib):
     assert weights(model(config)).bytes / GiB == pytest.approx(logged_gib, rel=0.015)
+
+
+@pytest.mark.parametrize(
+    ("card", "kernel", "gib"),
+    [("h200", "auto", 61.43), ("h200", "marlin", 65.97), ("a100-80gb", "auto", 65.97)],
+)
+def test_gpt_oss_is_padded_for_its_kernel(model, card, kernel, gib):
+    """The first figure is a dry run's, and the other is from a log of Marlin's."""
+    found = plan(model(GPT_OSS_120B), card, moe_backend=kernel, advice=False)
+    assert found.memory.weights.bytes / GiB == pytest.approx(gib, rel=0.003)
 
 
 @pytest.mark.parametrize(
@@ -124,9 +137,8 @@ def test_a_tower_is_split_only_where_vllm_splits_it(model, wrapper, text, mode, 
 
     def tower(ranks):
         flags = {"tensor_parallel_size": ranks, "mm_encoder_tp_mode": mode}
-        return (
-            weights(folder, **flags).bytes
-            - weights(folder, language_model_only=True, **flags).bytes
+        return parameter_bytes(folder, **flags) - parameter_bytes(
+            folder, language_model_only=True, **flags
         )
 
     assert tower(2) == tower(1) // (2 if shared else 1) > 0
@@ -185,7 +197,7 @@ def checkpoint(model):
 
 def test_headers_give_the_sizes_and_the_config_the_shares(checkpoint):
     table, layer = 256 * 64 * 2, 640 * 64
-    assert weights(checkpoint).bytes == 2 * table + 3 * layer
+    assert parameter_bytes(checkpoint) == 2 * table + 3 * layer
     halves = plan(checkpoint, "h200", tensor_parallel_size=2, pipeline_parallel_size=2).stages
     expected = [(table + 2 * layer) / 2, (table + layer) / 2]
     assert [stage.parameter_bytes for stage in halves] == pytest.approx(expected, rel=0.01)
@@ -213,7 +225,7 @@ def test_tied_embeddings_count_once_under_either_name(model, saved):
     sizes = dict.fromkeys(saved, 9000) | {"layers.0.mlp": 500, "norm": 10}
     tensors = {f"{name}.weight": np.zeros(size, np.float16) for name, size in sizes.items()}
     save_file(tensors, folder / "model.safetensors")
-    assert weights(folder).bytes == 2 * 9510
+    assert parameter_bytes(folder) == 2 * 9510
     assert ("lm_head is taken to be a copy" in str(plan(folder, "h200").notes)) == (len(saved) > 1)
 
 

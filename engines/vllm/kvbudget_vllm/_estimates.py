@@ -12,17 +12,19 @@ from kvbudget_vllm._tensors import Logits
 _USUAL_HCCL_MIB = 200
 
 
-def weights(features: Features, nbytes: int, padding_bytes: int) -> Figure:
-    """``padding_bytes`` is what the experts' kernel may add by working on whole tiles."""
+def weights(features: Features, nbytes: int, unpadded_bytes: int, padding_bytes: int) -> Figure:
+    """Other expert kernels would take ``unpadded_bytes`` less, or ``padding_bytes`` more."""
     source, split = features.weights, features.parallel.split
     tower = source.model.tower
     # Headers give a tower's size, but not which of its tensors every rank holds whole.
     counted_whole = source.checkpoint and split.tower_ranks == 1
     error = 0 if tower is None or counted_whole else tower.elements // 5
     if source.quantization:  # Kernels repack weights and scales as they load them.
-        return around(nbytes, error + 0.005 * nbytes, error + 0.02 * nbytes + padding_bytes)
-    if error or padding_bytes:
-        return around(nbytes, error, error + padding_bytes)
+        return around(
+            nbytes, error + 0.005 * nbytes + unpadded_bytes, error + 0.02 * nbytes + padding_bytes
+        )
+    if error or padding_bytes or unpadded_bytes:
+        return around(nbytes, error + unpadded_bytes, error + padding_bytes)
     return known(nbytes, "exact")
 
 

@@ -15,16 +15,20 @@ class ExpertKernel(NamedTuple):
     """``tile`` is what a rank's share of an expert's inputs and width are padded to.
 
     Between batches it ``keeps`` both of the workspaces that Triton's does, one that is cut in two,
-    only its output, or nothing. The rest of its work is in temporaries.
+    only its output, or nothing. The rest of its work is in temporaries, unless it has its own
+    buffers.
     """
 
+    name: str
     tile: tuple[int, int] = (1, 1)
-    keeps: Literal["both", "one", "output", "nothing"] = "both"
+    keeps: Literal["both", "one", "output", "nothing", "buffers"] = "both"
 
     def running(self, shard: Shard) -> Shard:
         """A part's share, as this kernel would run it."""
         if not shard.workspaces or self.keeps == "both":
             return shard
+        if self.keeps == "buffers":
+            return shard._replace(workspaces=())
         _, raised, inputs, *_ = shard.matrices[0]
         active = shard.workspaces[1] // max(raised, inputs)
         rows = active * raised, active * inputs
@@ -35,40 +39,53 @@ class ExpertKernel(NamedTuple):
 
 
 def choose_expert_kernel(
-    model: Model, quantization: Quantization | None, named: str, card: Card, expert_parallel: bool
+    model: Model,
+    quantization: Quantization | None,
+    card: Card,
+    name: str,
+    expert_parallel: bool,
+    fused_on_hopper: bool,
 ) -> ExpertKernel:
-    """``named`` is the value of --moe-backend."""
+    """``name`` is --moe-backend's. ``fused_on_hopper`` is the release's ``fuses_hopper_experts``."""
     if not model.has(Experts):
-        return ExpertKernel()
+        return ExpertKernel(name)
     stored = expert_format(model, quantization)
-    major = assumed_capability(card)[0] if card.platform == "cuda" else None
-    if named == "auto" and major:
-        named = _usual_kernel(model, stored, major, expert_parallel)
-    tile = _mxfp4_tile(model, named, card) if stored == MXFP4 else (1, 1)
-    if named == "flashinfer_trtllm":
+    if name == "auto" and card.platform == "cuda":
+        major = assumed_capability(card)[0]
+        if stored is None:
+            name = _unquantized_kernel(model, major, fused_on_hopper)
+        else:
+            name = _quantized_kernel(model, stored, major, expert_parallel)
+    tile = _mxfp4_tile(model, name, card) if stored == MXFP4 else (1, 1)
+    if "mega" in name or "_ep_" in name:  # These work in the buffers through which tokens are sent.
+        return ExpertKernel(name, keeps="buffers")
+    if name == "flashinfer_trtllm":
         padded = (1, 128) if stored in (None, _NVFP4) else tile
-        return ExpertKernel(padded, "output" if expert_parallel else "nothing")
-    if named.startswith("flashinfer"):
-        return ExpertKernel((1, 32) if stored is None else tile, "output")
-    if named == "humming":
-        return ExpertKernel((1, 64), "one")
-    return ExpertKernel(tile, "nothing" if named == "triton" and stored == MXFP4 else "both")
+        return ExpertKernel(name, padded, "output" if expert_parallel else "nothing")
+    if name.startswith("flashinfer"):
+        padded = (1, 32) if name == "flashinfer_cutedsl" and stored is None else tile
+        return ExpertKernel(name, padded, "output")
+    if name == "humming":
+        return ExpertKernel(name, (1, 64 if stored == MXFP4 else 128), "one")
+    unkept = name.startswith(("aiter", "flydsl")) or (name == "triton" and stored == MXFP4)
+    return ExpertKernel(name, tile, "nothing" if unkept else "both")
 
 
-def _usual_kernel(model: Model, stored: Format | None, major: int, expert_parallel: bool) -> str:
-    gpt_oss, routed = model.family_name == "gpt_oss", has_usual_routing(model)
-    if stored is None:
-        if gpt_oss or major not in (9, 10):
-            return "triton"
-        return "flashinfer_trtllm" if major == 10 and routed else "flashinfer_cutlass"
-    if stored.bits == 8:
-        if major == 10:
-            return "flashinfer_trtllm"
-        return "flashinfer_cutlass" if major == 9 and expert_parallel else "triton"
-    if major == 10 and stored in (MXFP4, _NVFP4):
-        return "flashinfer_trtllm"
+def _unquantized_kernel(model: Model, major: int, fused_on_hopper: bool) -> str:
+    if model.family_name == "gpt_oss" or major not in ((9, 10) if fused_on_hopper else (10,)):
+        return "triton"
     if major == 9:
-        return "triton" if gpt_oss and stored == MXFP4 else "humming"
+        return "flashinfer_cutedsl"
+    return "flashinfer_trtllm" if has_usual_routing(model) else "flashinfer_cutlass"
+
+
+def _quantized_kernel(model: Model, stored: Format, major: int, expert_parallel: bool) -> str:
+    if major == 10 and (stored.bits == 8 or stored in (MXFP4, _NVFP4)):
+        return "flashinfer_trtllm"
+    if stored.bits == 8:
+        return "flashinfer_cutlass" if major == 9 and expert_parallel else "triton"
+    if major == 9:
+        return "triton" if model.family_name == "gpt_oss" and stored == MXFP4 else "humming"
     return "flashinfer_cutlass" if major == 12 and stored == _NVFP4 else "marlin"
 
 
@@ -81,11 +98,11 @@ def expert_format(model: Model, quantization: Quantization | None) -> Format | N
     return None
 
 
-def _mxfp4_tile(model: Model, named: str, card: Card) -> tuple[int, int]:
+def _mxfp4_tile(model: Model, name: str, card: Card) -> tuple[int, int]:
     if card.platform == "rocm":
         return (256, 256) if model.family_name == "gpt_oss" else (128, 128)
-    if named.startswith(("flashinfer_cutlass", "deep_gemm", "cutlass")):
+    if name.startswith(("flashinfer_cutlass", "deep_gemm", "cutlass")):
         return 128, 128
-    if named.startswith(("triton", "humming")):
+    if name.startswith(("triton", "humming")):
         return 1, 64
     return 256, 128  # Marlin's and TensorRT-LLM's.

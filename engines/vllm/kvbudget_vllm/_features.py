@@ -100,9 +100,10 @@ def settle(request: Request, release: Release, settings: Settings, files: ModelF
         choose_expert_kernel,
         model,
         quantization,
-        settings.moe_backend,
         card,
+        settings.moe_backend,
         settings.enable_expert_parallel,
+        release.fuses_hopper_experts,
     )
     parallel = choose_parallel(model, settings, experts.tile, variables)
     dtypes = choose_dtypes(model, quantization, settings, release, card)

@@ -10,7 +10,7 @@ from kvbudget.planning import Figure
 from kvbudget.planning.toolkit import added, around, estimate_graphs
 from kvbudget_vllm import _scratch
 from kvbudget_vllm._features import Features
-from kvbudget_vllm._hardware import assumed_capability, cuda_major
+from kvbudget_vllm._hardware import blas_workspace_bytes, cuda_major
 from kvbudget_vllm._release import Release
 from kvbudget_vllm._startup import Work
 
@@ -57,7 +57,7 @@ def _pool(features: Features, work: Work, sizes: _Sizes) -> Figure:
     requests, tokens = max(sizes.whole, default=0), max(sizes.pieces, default=0)
     # Compiled pieces reuse their buffers, by how much is not known.
     rows = requests if work.compiles and requests else max(requests, tokens)
-    blas = (32 if assumed_capability(features.card) >= (9, 0) else 8) * MiB
+    blas = blas_workspace_bytes(features.card)
     nbytes = blas + _SEGMENT_BYTES + rows * row_bytes + _scratch.in_graphs(features, requests)
     return around(nbytes, nbytes / 2, nbytes / 2 + max(0, tokens - rows) * row_bytes)
 

@@ -1,5 +1,6 @@
 """The generation of a card, by which vLLM chooses kernels."""
 
+from kvbudget import MiB
 from kvbudget.cards import Card
 
 
@@ -16,3 +17,8 @@ def cuda_major(card: Card) -> int | None:
 def assumed_capability(card: Card) -> tuple[int, int]:
     """A bare size is planned with Hopper's kernels."""
     return card.compute_capability or (9, 0)
+
+
+def blas_workspace_bytes(card: Card) -> int:
+    """What torch gives cuBLAS for each stream."""
+    return (32 if assumed_capability(card) >= (9, 0) else 8) * MiB

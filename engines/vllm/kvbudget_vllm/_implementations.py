@@ -73,7 +73,9 @@ def as_configured(files: ModelFiles, implementations: Implementations) -> Built:
     model = read_model(files.config)
     family, own = model.family_name, quirks(model)
     registered = _is_registered(model)
-    native = registered and family not in implementations.generic
+    # A Mistral config that lists its layers becomes Ministral's, but keeps its class.
+    by_class = "mistral" if model.architecture == "MistralForCausalLM" else family
+    native = registered and by_class not in implementations.generic
     if not (registered or implementations.any_name or model.architecture == own.transformers_name):
         raise InputError(
             f"neither this release nor transformers has a class {model.architecture!r:.60}; "

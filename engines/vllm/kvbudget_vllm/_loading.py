@@ -1,12 +1,14 @@
 """What loading a model allocates beside its parameters, all of which vLLM counts as weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from kvbudget import MiB
+from kvbudget.cards import Card
 from kvbudget.models import (
     CompressedAttention,
     DeltaAttention,
+    Experts,
     Indexer,
     LatentAttention,
     Model,
@@ -30,23 +32,30 @@ _EARLY_WORKSPACES = {
 }
 
 
+def as_allocated(sizes: Iterable[int], card: Card) -> list[int]:
+    """While it loads, vLLM has the allocator leave large segments whole."""
+    whole = card.platform in ("cuda", "rocm")
+    return [
+        round_up(size, _SEGMENT_MULTIPLE) if whole and size >= _UNSPLIT_BYTES else size
+        for size in sizes
+    ]
+
+
 def allocations(features: "Features", layers: range, parameters: Sequence[int]) -> tuple[int, ...]:
     """What a rank with these layers and tensors is left holding.
 
-    While it loads, vLLM has the allocator leave large segments whole. So a tensor also takes all of
-    a slightly larger one that was freed, as those are in which the rotary table was computed.
+    A tensor takes all of a slightly larger segment that was freed, as those are in which the rotary
+    table was computed.
     """
-    sizes = [*parameters, *_buffers(features, layers)]
+    sizes = as_allocated([*parameters, *_buffers(features, layers)], features.card)
     if features.card.platform not in ("cuda", "rocm"):
         return tuple(sizes)
     table = features.model.rotary_elements * _FLOAT32_BYTES * features.built.native
     freed = [size for size in (*[table // 2] * 3, table) if size >= _UNSPLIT_BYTES]
-    for place, size in enumerate(sizes):
-        if size >= _UNSPLIT_BYTES:
-            sizes[place] = round_up(size, _SEGMENT_MULTIPLE)
-            near = [each for each in freed if 0 <= each - size < _MOST_SPARE_BYTES]
-            if near and place < len(parameters):
-                sizes[place] = freed.pop(freed.index(near[0]))
+    for place, size in enumerate(parameters if freed else ()):
+        near = [each for each in freed if 0 <= each - size < _MOST_SPARE_BYTES]
+        if near and size >= _UNSPLIT_BYTES:
+            sizes[place] = freed.pop(freed.index(near[0]))
     return tuple(sizes)
 
 
@@ -59,6 +68,8 @@ def _buffers(features: "Features", layers: range) -> Iterator[int]:
     yield from (_EARLY_WORKSPACES.get(name, 0) for name in features.kernels.names)
     if "flashmla_sparse" in features.kernels.names:
         yield _flashmla_workspace(features)
+    if model.family_name == "gpt_oss" and features.weights.quantization:
+        yield from [_widened_experts(features)] * len(layers)
     for part in model.parts:
         if isinstance(part, DeltaAttention):
             yield _delta_workspace(features, part)
@@ -98,6 +109,22 @@ def _expanded_projections(features: "Features", layers: range) -> Iterator[int]:
                 heads = part.heads // features.parallel.split.ranks
                 elements = heads * part.latent_rank * (part.nope_dim + part.value_dim)
                 yield elements * features.dtypes.element_bytes
+
+
+def _widened_experts(features: "Features") -> int:
+    """gpt-oss's kernels take biases in float32. On Hopper, Triton's also pads the scales."""
+    part = next(part for part in features.model.parts if isinstance(part, Experts))
+    extra = 0
+    for matrix in part.shard(features.model.hidden, features.parallel.split).matrices:
+        extra += 2 * matrix.copies * matrix.outputs
+        if features.experts.name == "triton" and cuda_major(features.card) == 9:
+            padded = round_up(matrix.outputs, 256) * round_up(matrix.inputs, 128)
+            scales = (
+                matrix.copies * size // 32 for size in (matrix.outputs * matrix.inputs, padded)
+            )
+            before, after = as_allocated(scales, features.card)
+            extra += after - before
+    return extra
 
 
 def _delta_workspace(features: "Features", part: DeltaAttention) -> int:

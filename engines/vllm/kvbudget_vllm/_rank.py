@@ -5,17 +5,11 @@ from typing import NamedTuple
 
 import attrs
 
-from kvbudget import MiB
 from kvbudget.models import (
-    CompressedAttention,
     Experts,
-    Model,
     Section,
-    Shard,
     Split,
     Weights,
-    shards,
-    vocab_rows,
 )
 from kvbudget.planning import Figure, Memory, Request
 from kvbudget.planning.toolkit import (
@@ -27,22 +21,20 @@ from kvbudget.planning.toolkit import (
     estimate_non_torch,
     known,
 )
-from kvbudget_vllm import _estimates, _loading, _scratch
+from kvbudget_vllm import _estimates
 from kvbudget_vllm._allowances import Worker, allowances_of, with_allowances
 from kvbudget_vllm._features import Features
 from kvbudget_vllm._graph_memory import estimate_graph_memory
-from kvbudget_vllm._graphs import compiling_is_charged
 from kvbudget_vllm._paging.pool import BlockCost
 from kvbudget_vllm._parallel import stage_sections
 from kvbudget_vllm._release import Release
+from kvbudget_vllm._scratch import late_buffers
 from kvbudget_vllm._settings import Settings
-from kvbudget_vllm._startup import Encoding, Startup, Work, play_startup, read_profile
-from kvbudget_vllm._tensors import Logits, flashinfer_sampler
+from kvbudget_vllm._startup import Startup, play_startup, read_profile
+from kvbudget_vllm._tensors import flashinfer_sampler
+from kvbudget_vllm._work import describe_work
 
-_PROMPT_LOGPROB_ROWS = 1024
 _EXPERT_TILE = 128  # FlashInfer's expert kernels pad a rank's share of the width up to this.
-_INPUT_BYTES = 48 * MiB
-_GPUS = ("cuda", "rocm")
 
 
 class Rank(NamedTuple):
@@ -78,13 +70,18 @@ def size_rank(
     model, parallel, sizing = features.model, features.parallel, features.sizing
     sections = stage_sections(model, features.built, layers)
     tensors = request.reuse(_tensors, features.weights, sections, parallel.split)
-    padding = 0
-    if request.card.platform == "cuda" and _has_ragged_experts(model, parallel.split):
-        tiled = parallel.split._replace(expert_tile=(1, _EXPERT_TILE))
-        padding = sum(request.reuse(_tensors, features.weights, sections, tiled)) - sum(tensors)
-    weigh = functools.partial(_estimates.weights, features, padding_bytes=max(0, padding))
-    work = _work(request, release, settings, features, layers, tensors)
-    late = sum(_scratch.late_buffers(features)) if request.card.platform in _GPUS else 0
+    parameters, padded = (
+        sum(request.reuse(_tensors, features.weights, sections, split))
+        for split in _least_and_most_padded(features)
+    )
+    weigh = functools.partial(
+        _estimates.weights,
+        features,
+        unpadded_bytes=sum(tensors) - parameters,
+        padding_bytes=max(0, padded - sum(tensors)),
+    )
+    work = describe_work(request, release, settings, features, layers, tensors)
+    late = 0 if request.profile or not release.charges_token_counts else sum(late_buffers(features))
     if request.profile:
         weights = weigh(sum(tensors))
         startup = _from_profile(request, settings, features, weights if not layers.start else None)
@@ -101,7 +98,7 @@ def size_rank(
         startup = request.reuse(play_startup, work)
         # vLLM reads its weights off the allocator, before it has made its own buffers.
         weights = weigh(startup.parameter_bytes + startup.other_bytes - work.buffer_bytes)
-        startup = startup._replace(parameter_bytes=sum(tensors), other_bytes=work.buffer_bytes)
+        startup = startup._replace(parameter_bytes=parameters, other_bytes=work.buffer_bytes)
         workspaces = _estimates.workspaces(startup.workspace_bytes)
         transient = _estimates.transient(model, startup.transient_bytes)
         if work.logits and work.sampler is flashinfer_sampler:
@@ -126,7 +123,7 @@ def size_rank(
     if cost.usable_share < 1:
         memory = _with_unshared_groups(memory, cost, cache_bytes)
     if not sizing.extensible:
-        memory = _with_unseen_errors(_with_uncharged(memory, late))
+        memory = _with_uncharged(_with_unseen_errors(memory), late)
     return Rank(startup, cost, memory, tuple(each.note for each in allowances if each.note))
 
 
@@ -146,7 +143,13 @@ def _with_unshared_groups(memory: Memory, cost: BlockCost, cache_bytes: int | No
 
 
 def _with_uncharged(memory: Memory, nbytes: int) -> Memory:
-    """What is allocated once the cache has its size comes out of the headroom."""
+    """What is allocated once the cache has its size comes out of the headroom.
+
+    While that can hold it, a sized cache's figures are left to add up to the request.
+    """
+    if memory.kv_cache.basis != "given" and nbytes <= memory.headroom.bytes:
+        low = memory.headroom.low - nbytes
+        return attrs.evolve(memory, headroom=attrs.evolve(memory.headroom, low=low))
     return attrs.evolve(
         memory,
         non_torch=added(memory.non_torch, known(nbytes, "exact")),
@@ -161,83 +164,19 @@ def _with_unseen_errors(memory: Memory) -> Memory:
     return attrs.evolve(memory, headroom=attrs.evolve(memory.headroom, low=low))
 
 
-def _has_ragged_experts(model: Model, split: Split) -> bool:
-    if split.expert_tile != (1, 1):
-        return False
-    sharers = 1 if split.expert_parallel else split.ranks
-    experts = (part for part in model.parts if isinstance(part, Experts))
-    return any(part.width // sharers % _EXPERT_TILE for part in experts)
+def _least_and_most_padded(features: Features) -> tuple[Split, Split]:
+    """Another expert kernel than the expected one may pad them less, or more."""
+    split = features.parallel.split
+    sharers = 1 if split.expert_parallel else split.ranks * split.expert_replicas
+    experts = (part for part in features.model.parts if isinstance(part, Experts))
+    ragged = any(part.width // sharers % _EXPERT_TILE for part in experts)
+    widest = split.expert_tile[0], max(split.expert_tile[1], _EXPERT_TILE)
+    pads = ragged and features.card.platform == "cuda"
+    return split._replace(expert_tile=(1, 1)), split._replace(expert_tile=widest) if pads else split
 
 
 def _tensors(weights: Weights, sections: tuple[Section, ...], split: Split) -> tuple[int, ...]:
     return tuple(weights.on_rank(sections, split))
-
-
-def _sorts_of_shard(weights: Weights, split: Split, layers: range) -> tuple[Shard, ...]:
-    """Like parts reuse one another's blocks, so one of each sort gives the same peak as all."""
-    shares = shards(weights.model, split)
-    distinct = dict.fromkeys(weights.model.layers[layers.start : layers.stop])
-    return tuple(dict.fromkeys(shares[part] for layer in distinct for part in layer))
-
-
-def _work(
-    request: Request,
-    release: Release,
-    settings: Settings,
-    features: Features,
-    layers: range,
-    tensors: tuple[int, ...],
-) -> Work:
-    model, split, batch = features.model, features.parallel.split, features.batch
-    length, element_bytes = features.context.length, features.dtypes.element_bytes
-    first, last = layers.start == 0, layers.stop == len(model.layers)
-    compiles, warms_up = features.compilation.compiles, features.sizing.extensible
-    sorts = request.reuse(_sorts_of_shard, features.weights, split, layers)
-    rows = vocab_rows(model, split)
-    logits = Logits(batch.sequences, rows * split.ranks, split.ranks, element_bytes)
-    prompt_rows = min(_PROMPT_LOGPROB_ROWS, batch.tokens, length)
-    prompt_logits = logits._replace(
-        rows=max(prompt_rows, batch.sequences * release.spreads_prompts)
-    )
-    encoding = None
-    if model.tower and first and not settings.skip_mm_profiling:
-        tokens = max(batch.tokens, min(model.tower.item_tokens, length))
-        encoding = Encoding(model.tower, tokens, split.tower_ranks)
-    expands = any(shard.context_width for shard in sorts)
-    charged = compiles and first
-    charged = charged and compiling_is_charged(features.variables, release, cold=request.cold)
-    token_counts = 4 * batch.sequences * model.vocab * (last and release.charges_token_counts)
-    # The runner's inputs and sampling state, with a bit for each token of each prompt.
-    inputs = token_counts // 32 + _INPUT_BYTES * (request.card.platform in _GPUS)
-    scratch = _scratch.scratch(features, spreads_prompts=release.spreads_prompts)
-    work = Work(
-        allocator=request.card.allocator,
-        tensors=_loading.allocations(features, layers, tensors),
-        buffer_bytes=token_counts + inputs,
-        shards=tuple(map(features.experts.running, sorts)),
-        hidden=model.hidden,
-        element_bytes=element_bytes,
-        tokens=batch.tokens,
-        context_tokens=_scratch.context_tokens(features) if expands else 0,
-        encoding=encoding,
-        sampler=release.card_sampler(request.card, features.variables) or release.sampler,
-        logits=logits if last else None,
-        prompt_logits=prompt_logits if last and warms_up else None,
-        compiles=compiles,
-        warms_up=warms_up,
-        compiled_embedding_bytes=rows * model.embedding_width * element_bytes if charged else 0,
-        expert_batches=split.expert_replicas,
-        streams=model.config.size("hc_mult") if model.has(CompressedAttention) else 1,
-        workspace_bytes=scratch.workspace,
-        profiled_bytes=scratch.profiled,
-        warmed_bytes=scratch.warmed,
-        stranded_bytes=scratch.stranded,
-    )
-    if features.speculation and last:
-        from kvbudget_vllm._speculation.memory import speculating
-
-        return speculating(work, features.speculation, features)
-    return work
 
 
 def _from_profile(

@@ -45,6 +45,8 @@ class Release:
     implementations: Implementations
     # None where a fork's methods are not known, and so not checked.
     quantizations: Mapping[str, Method] | None
+    # Whether FlashInfer runs unquantized experts on Hopper, rather than Triton.
+    fuses_hopper_experts: bool = False
     yarn_extends_context: bool
     # A card's batched tokens and sequences, for the server or offline.
     batch_defaults: Callable[[Card, bool], tuple[int, int]]

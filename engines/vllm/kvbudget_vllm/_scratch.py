@@ -83,8 +83,12 @@ def _indexer(features: Features, part: Indexer) -> Scratch:
     """It gathers a prefill's keys, and scores a decode batch against the longest context."""
     length = features.context.length
     contexts = 8 * contexts_gathered(length)
-    logits = _decode_logits(features, part, features.batch.sequences)
+    queries = 1 + (features.speculation.tokens if features.speculation else 0)
+    rows = min(features.batch.tokens, features.batch.sequences * queries)
+    logits = _decode_logits(features, part, rows)
     keys = contexts * length // part.stride * (part.head_dim + _FLOAT32_BYTES)
+    if features.card.platform == "rocm":
+        return Scratch(max(keys, logits), _INDEXER_LOGITS_BYTES)
     return Scratch(keys, max(_INDEXER_LOGITS_BYTES, logits))
 
 

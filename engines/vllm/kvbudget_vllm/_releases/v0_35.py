@@ -60,6 +60,7 @@ RELEASE = attrs.evolve(
             qwen3_moe qwen3_next""",
         any_name=True,
     ),
+    fuses_hopper_experts=True,
     backends=_BACKENDS,
     backends_share_a_preference=True,
     checkpoints_delta_nets=lambda card, part: True,
