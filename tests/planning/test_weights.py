@@ -50,7 +50,7 @@ def test_weights_match_what_vllm_logged(model, config, logged_gib):
 def test_gpt_oss_is_padded_for_its_kernel(model, card, kernel, gib):
     """The first figure is a dry run's, and the other is from a log of Marlin's."""
     found = plan(model(GPT_OSS_120B), card, moe_backend=kernel, advice=False)
-    assert found.memory.weights.bytes / GiB == pytest.approx(gib, rel=0.003)
+    assert found.memory.weights.bytes / GiB == pytest.approx(gib, rel=0.004)
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def choose_expert_kernel(
     expert_parallel: bool,
     fused_on_hopper: bool,
 ) -> ExpertKernel:
-    """``name`` is --moe-backend's. ``fused_on_hopper`` is the release's ``fuses_hopper_experts``."""
+    """``name`` is --moe-backend's. For ``fused_on_hopper``, see ``Release``."""
     if not model.has(Experts):
         return ExpertKernel(name)
     stored = expert_format(model, quantization)

@@ -42,6 +42,7 @@ class Features(NamedTuple):
     """What each feature's own module settled."""
 
     card: Card
+    settings: Settings
     files: ModelFiles
     variables: Variables
     built: Built
@@ -62,6 +63,12 @@ class Features(NamedTuple):
     @property
     def model(self) -> Model:
         return self.weights.model
+
+    @property
+    def decode_rows(self) -> int:
+        """The most tokens in a step that only decodes."""
+        queries = 1 + (self.speculation.tokens if self.speculation else 0)
+        return min(self.batch.tokens, self.batch.sequences * queries)
 
     @property
     def recurrent(self) -> bool:
@@ -129,6 +136,7 @@ def settle(request: Request, release: Release, settings: Settings, files: ModelF
     kernels, pool = _lay_out(caching, quantization, dtypes, speculation, workspace)
     features = Features(
         card=card,
+        settings=settings,
         files=files,
         variables=variables,
         built=built,

@@ -55,6 +55,8 @@ def _pool(features: Features, work: Work, sizes: _Sizes) -> Figure:
     widest = max(sum(shard.temporaries) for shard in work.shards)
     row_bytes = (4 * work.hidden * work.streams + widest) * work.element_bytes
     requests, tokens = max(sizes.whole, default=0), max(sizes.pieces, default=0)
+    if requests and features.speculation:
+        requests = min(features.decode_rows, max(tokens, _LARGEST_GRAPH))
     # Compiled pieces reuse their buffers, by how much is not known.
     rows = requests if work.compiles and requests else max(requests, tokens)
     blas = blas_workspace_bytes(features.card)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from kvbudget import MiB
 from kvbudget.cards import Card
 from kvbudget.models import (
+    Attention,
     CompressedAttention,
     DeltaAttention,
     Experts,
@@ -15,6 +16,7 @@ from kvbudget.models import (
     round_up,
 )
 from kvbudget_vllm._hardware import cuda_major
+from kvbudget_vllm._quirks import has_layers, residual_streams
 
 if TYPE_CHECKING:
     from kvbudget_vllm._features import Features
@@ -23,13 +25,7 @@ _UNSPLIT_BYTES, _SEGMENT_MULTIPLE = 21 * MiB, 2 * MiB
 _MOST_SPARE_BYTES = 20 * MiB
 _FLOAT32_BYTES = _INDEX_BYTES = 4
 _KDA_TILE, _KDA_TILE_BYTES = 16, 13824
-# These backends make their workspaces with the layers.
-_EARLY_WORKSPACES = {
-    "cutlass_mla": 128 * MiB,
-    "flash_attn_mla_sparse_fa4": 128 * MiB,
-    "flashinfer_mla": 128 * MiB,
-    "flashinfer_mla_sparse": (128 + 394) * MiB,
-}
+_CUTLASS_WORKSPACE_BYTES = 128 * MiB
 
 
 def as_allocated(sizes: Iterable[int], card: Card) -> list[int]:
@@ -65,21 +61,57 @@ def _buffers(features: "Features", layers: range) -> Iterator[int]:
     if features.built.native:  # Transformers' classes compute their angles at each step.
         yield from _rotary_tables(model, features.dtypes.element_bytes)
     yield from _expanded_projections(features, layers)
-    yield from (_EARLY_WORKSPACES.get(name, 0) for name in features.kernels.names)
-    if "flashmla_sparse" in features.kernels.names:
-        yield _flashmla_workspace(features)
+    yield from _latent_workspaces(features)
+    if features.dtypes.cache.startswith("nvfp4") and "flashinfer" in features.kernels.names:
+        # That kernel's output is fp8, for which each layer has a buffer.
+        parts = (part for at in layers for part in model.layers[at] if isinstance(part, Attention))
+        ranks = features.parallel.split.ranks
+        yield from (batch.tokens * part.heads // ranks * part.head_dim for part in parts)
     if model.family_name == "gpt_oss" and features.weights.quantization:
         yield from [_widened_experts(features)] * len(layers)
     for part in model.parts:
         if isinstance(part, DeltaAttention):
             yield _delta_workspace(features, part)
+    yield from _sparse_buffers(features, layers)
+
+
+def _latent_workspaces(features: "Features") -> Iterator[int]:
+    model, names = features.model, features.kernels.names
+    part = next((part for part in model.parts if isinstance(part, LatentAttention)), None)
+    shared = _flashmla_workspace(features) if "flashmla_sparse" in names else 0
+    if part and cuda_major(features.card) == 10 and not isinstance(part, CompressedAttention):
+        if features.settings.attention_backend in (
+            "auto",
+            "cutlass_mla",
+        ):  # Importing it makes its workspace.
+            yield _CUTLASS_WORKSPACE_BYTES
+        chosen = (features.settings.attention_config or {}).get("mla_prefill_backend")
+        usual = "trtllm_ragged" if part.value_dim == 256 else "flash_attn"
+        if str(chosen or usual).lower() in ("trtllm_ragged", "flashinfer"):
+            shared = max(shared, features.variables.vllm_flashinfer_workspace_buffer_size)
+    yield shared
+
+
+def _sparse_buffers(features: "Features", layers: range) -> Iterator[int]:
+    """The tokens that indexers choose: for a batch, and again for each indexer's decode step."""
+    model, batch, speculation = features.model, features.batch, features.speculation
+    draft = speculation and speculation.draft and speculation.draft.model
+    own_draft = draft if draft and layers.stop == len(model.layers) else None
     top_k = max(
         (part.top_k for part in model.parts if isinstance(part, LatentAttention)), default=0
     )
     yield _INDEX_BYTES * top_k * batch.tokens
-    if not model.has(CompressedAttention):
-        indexers = (part for at in layers for part in model.layers[at] if isinstance(part, Indexer))
-        yield from (_INDEX_BYTES * top_k * (batch.sequences + 1) for _ in indexers)
+    if model.has(CompressedAttention):
+        if own_draft:  # It is handed every stream of the residual.
+            streams = residual_streams(model)
+            yield batch.tokens * streams * model.hidden * features.dtypes.element_bytes
+        return
+    held = model.layers[layers.start : layers.stop]
+    if own_draft and own_draft.has(Indexer):
+        held += own_draft.layers
+        yield _INDEX_BYTES * top_k * batch.tokens
+    indexers = (part for layer in held for part in layer if isinstance(part, Indexer))
+    yield from (_INDEX_BYTES * top_k * (features.decode_rows + 1) for _ in indexers)
 
 
 def _rotary_tables(model: Model, element_bytes: int) -> list[int]:
@@ -93,6 +125,8 @@ def _rotary_tables(model: Model, element_bytes: int) -> list[int]:
     # An indexer that pairs its channels in another way than attention has a table of its own.
     apart = model.has(Indexer) and model.has(LatentAttention)
     apart &= not model.config.flag("indexer_rope_interleave")
+    # Gemma 3's windowed layers turn at another rate.
+    apart |= model.family_name == "gemma3_text" and has_layers(model, "full")
     return [model.rotary_elements * element_bytes] * (1 + apart)
 
 
@@ -112,11 +146,11 @@ def _expanded_projections(features: "Features", layers: range) -> Iterator[int]:
 
 
 def _widened_experts(features: "Features") -> int:
-    """gpt-oss's kernels take biases in float32. On Hopper, Triton's also pads the scales."""
+    """gpt-oss's kernels but Marlin take biases in float32. On Hopper, Triton pads scales."""
     part = next(part for part in features.model.parts if isinstance(part, Experts))
     extra = 0
     for matrix in part.shard(features.model.hidden, features.parallel.split).matrices:
-        extra += 2 * matrix.copies * matrix.outputs
+        extra += 2 * matrix.copies * matrix.outputs * (features.experts.name != "marlin")
         if features.experts.name == "triton" and cuda_major(features.card) == 9:
             padded = round_up(matrix.outputs, 256) * round_up(matrix.inputs, 128)
             scales = (

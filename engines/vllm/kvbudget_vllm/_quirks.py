@@ -169,3 +169,7 @@ def attends_within_images(model: Model) -> bool:
 def largest_item_tokens(model: Model, settings: Settings) -> int:
     images_alone = None if settings.accepts("video") else tower_quirks(model).image_tokens
     return images_alone or (model.tower.item_tokens if model.tower else 0)
+
+
+def residual_streams(model: Model) -> int:
+    return model.config.size("hc_mult") if model.family_name == "deepseek_v4" else 1

@@ -1,7 +1,6 @@
 """What attention and recurrent kernels take beside a layer's own temporaries. Sizes are bytes."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from kvbudget import MiB
 from kvbudget.models import (
@@ -18,6 +17,7 @@ from kvbudget.models import (
 from kvbudget_vllm._features import Features
 from kvbudget_vllm._hardware import cuda_major
 from kvbudget_vllm._loading import contexts_gathered
+from kvbudget_vllm._startup import Scratch
 
 _FLOAT32_BYTES = _INDEX_BYTES = 4
 _MOST_CONTEXT_TOKENS = 64 * 1024
@@ -25,19 +25,6 @@ _INDEXER_LOGITS_BYTES, _MOST_DECODE_LOGITS_BYTES = 512 * MiB, 2048 * MiB
 _GATHERED_PROMPTS = 4
 _MAMBA_CHUNK, _DELTA_CHUNK = 128, 64
 _FLASH_SPLITS = 32
-
-
-class Scratch(NamedTuple):
-    """Kernels share one ``workspace`` with the experts, which grows to the largest request.
-
-    The profile run takes ``profiled`` for a moment, and the warm-up each of ``warmed`` together.
-    It leaves ``stranded`` reserved in pieces too small for the next layer.
-    """
-
-    workspace: int = 0
-    profiled: int = 0
-    warmed: tuple[int, ...] = ()
-    stranded: int = 0
 
 
 def context_tokens(features: Features) -> int:
@@ -55,6 +42,7 @@ def scratch(features: Features, *, spreads_prompts: bool) -> Scratch:
         max(one.profiled for one in each),
         max((one.warmed for one in each), key=sum),
         max(one.stranded for one in each),
+        max(one.context for one in each),
     )
 
 
@@ -70,6 +58,11 @@ def _of_part(features: Features, part: object, prompts: int) -> Scratch:
         return Scratch(
             gathered + tokens * (part.top_k + part.window) * _INDEX_BYTES, 0, (padded,) * 2
         )
+    if isinstance(part, LatentAttention) and cuda_major(features.card) not in (9, None):
+        # Hopper's kernels decode a short prompt; others also build its context's keys and output.
+        row = part.heads // ranks * (2 * part.nope_dim + part.rope_dim + 2 * part.value_dim)
+        nbytes = context_tokens(features) * row * features.dtypes.element_bytes
+        return Scratch(context=0 if part.top_k else nbytes)
     if isinstance(part, Mamba2):  # Every chunk has a state before and after it is passed on.
         state = part.heads // ranks * part.head_dim * part.state_size * _FLOAT32_BYTES
         states = (tokens // _MAMBA_CHUNK + prompts) * state
@@ -83,9 +76,7 @@ def _indexer(features: Features, part: Indexer) -> Scratch:
     """It gathers a prefill's keys, and scores a decode batch against the longest context."""
     length = features.context.length
     contexts = 8 * contexts_gathered(length)
-    queries = 1 + (features.speculation.tokens if features.speculation else 0)
-    rows = min(features.batch.tokens, features.batch.sequences * queries)
-    logits = _decode_logits(features, part, rows)
+    logits = _decode_logits(features, part, features.decode_rows)
     keys = contexts * length // part.stride * (part.head_dim + _FLOAT32_BYTES)
     if features.card.platform == "rocm":
         return Scratch(max(keys, logits), _INDEXER_LOGITS_BYTES)
@@ -105,7 +96,7 @@ def _delta_net(features: Features, part: GatedDeltaNet, prompts: int) -> Scratch
     if isinstance(part, DeltaAttention) and fused and part.full_rank_gate:
         return Scratch(warmed=(prompts * state, *[column] * 7))
     if fused and not isinstance(part, DeltaAttention):
-        return Scratch(warmed=(column,) * 2)
+        return Scratch(warmed=(column,) * 4)
     # Triton's kernels keep a state for each chunk, in the model's dtype.
     chunks = features.batch.tokens // _DELTA_CHUNK + prompts
     return Scratch(warmed=(chunks * state // 2, *[prompts * state] * 2, *[column] * 12))
@@ -116,17 +107,22 @@ def late_buffers(features: Features) -> Iterator[int]:
     model, length, sequences = features.model, features.context.length, features.batch.sequences
     for group in features.pool.groups:  # A block table is staged in a second one.
         yield 2 * sequences * ceil_div(length, group.block_size) * _INDEX_BYTES
+    if not (features.compilation.captures or features.sizing.extensible):
+        yield features.kernels.workspace_bytes  # Otherwise it counts with the graphs.
     latent = next((part for part in model.parts if isinstance(part, LatentAttention)), None)
+    drafts = bool(features.speculation and features.speculation.draft)
     if latent and not isinstance(latent, CompressedAttention):
         width = latent.latent_rank + latent.rope_dim
         yield (
             context_tokens(features)
             * width
             * features.dtypes.element_bytes
-            * (1 + bool(latent.top_k))
+            * (1 + bool(latent.top_k) + drafts)
         )
-    if model.has(Indexer):
-        yield sequences * ceil_div(length, features.kernels.block_size) * _INDEX_BYTES
+    if model.has(CompressedAttention):  # The most compressed layers list all that they have.
+        yield 2 * features.batch.tokens * ceil_div(length, 128) * _INDEX_BYTES
+    if any(isinstance(part, Indexer) and part.query_rank for part in model.parts):
+        yield features.decode_rows * ceil_div(length, features.kernels.block_size) * _INDEX_BYTES
 
 
 def in_graphs(features: Features, rows: int) -> int:

@@ -27,6 +27,21 @@ class Encoding(NamedTuple):
     ranks: int
 
 
+class Scratch(NamedTuple):
+    """Kernels share one ``workspace`` with the experts, which grows to the largest request.
+
+    The profile run takes ``profiled`` for a moment, and the warm-up each of ``warmed`` together.
+    It leaves ``stranded`` reserved in pieces too small for the next layer. A step of its own takes
+    ``context`` to extend a long prompt.
+    """
+
+    workspace: int = 0
+    profiled: int = 0
+    warmed: tuple[int, ...] = ()
+    stranded: int = 0
+    context: int = 0
+
+
 class Work(NamedTuple):
     """All that a rank's start-up depends on, and so the key by which its result is reused.
 
@@ -35,7 +50,7 @@ class Work(NamedTuple):
     and ``prompt_logits`` in a warm-up that sizes the cache. ``compiled_embedding_bytes`` is set
     where compiling counts towards the peak. Experts work on ``expert_batches`` replicas' tokens at
     once. With speculation, a draft reads ``kept_states`` of each token, and the warm-up verifies
-    ``verified_rows`` of logits. The residual has ``streams``, and the last four are ``Scratch``'s.
+    ``verified_rows`` of logits. The residual has ``streams``.
     """
 
     allocator: str | None
@@ -57,10 +72,7 @@ class Work(NamedTuple):
     kept_states: int = 0
     verified_rows: int = 0
     streams: int = 1
-    workspace_bytes: int = 0
-    profiled_bytes: int = 0
-    warmed_bytes: tuple[int, ...] = ()
-    stranded_bytes: int = 0
+    scratch: Scratch = Scratch()
 
 
 class Startup(NamedTuple):
@@ -136,12 +148,13 @@ class _Rank:
     def _profile_run(self) -> None:
         work, device = self._work, self._device
         columns = max(sum(shard.workspaces) for shard in work.shards) * work.expert_batches
-        device.allocate(max(columns * self._column_bytes, work.workspace_bytes))
+        device.allocate(max(columns * self._column_bytes, work.scratch.workspace))
         with watch_peaks(device) as warm:
             with held(device, self._encode()):
-                self._batch(work.sampler, (work.profiled_bytes,), work.logits)
+                self._batch(work.sampler, (work.scratch.profiled,), work.logits)
             if work.warms_up:
                 self._warm_up()
+                spike(device, work.scratch.context)
             if work.warms_up and work.logits and work.verified_rows:
                 with held(device, *[self._hidden_bytes] * (1 + work.kept_states)):
                     _verify(device, work.logits._replace(rows=work.verified_rows))
@@ -166,6 +179,7 @@ class _Rank:
         work, device = self._work, self._device
         with held(device, *[self._hidden_bytes] * (1 + work.kept_states)):
             self._forward(scratch)
+            spike(device, work.kept_states * self._hidden_bytes)  # They are joined.
             if logits:
                 sampler(device, logits)
 
@@ -178,7 +192,7 @@ class _Rank:
                     self._device,
                     *(width * self._column_bytes for width in shard.temporaries),
                     shard.context_width * work.context_tokens * work.element_bytes,
-                    *(scratch if shard.caches else ()),
+                    *(scratch if shard.caches and not shard.context_width else ()),
                     self._hidden_bytes,
                 )
 
@@ -187,5 +201,5 @@ class _Rank:
         device = self._device
         device.empty_cache()
         reserved = device.reserved()
-        self._batch(plain_sampler, self._work.warmed_bytes, self._work.prompt_logits)
-        self._reserved_growth_bytes = device.reserved() - reserved + self._work.stranded_bytes
+        self._batch(plain_sampler, self._work.scratch.warmed, self._work.prompt_logits)
+        self._reserved_growth_bytes = device.reserved() - reserved + self._work.scratch.stranded

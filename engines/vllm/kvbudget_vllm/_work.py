@@ -2,7 +2,6 @@
 
 from kvbudget import MiB
 from kvbudget.models import (
-    CompressedAttention,
     Shard,
     Split,
     Weights,
@@ -14,6 +13,7 @@ from kvbudget_vllm import _loading, _scratch
 from kvbudget_vllm._features import Features
 from kvbudget_vllm._graphs import compiling_is_charged
 from kvbudget_vllm._hardware import blas_workspace_bytes
+from kvbudget_vllm._quirks import residual_streams
 from kvbudget_vllm._release import Release
 from kvbudget_vllm._settings import Settings
 from kvbudget_vllm._startup import Encoding, Work
@@ -77,11 +77,8 @@ def describe_work(
         warms_up=warms_up,
         compiled_embedding_bytes=rows * model.embedding_width * element_bytes if charged else 0,
         expert_batches=split.expert_replicas,
-        streams=model.config.size("hc_mult") if model.has(CompressedAttention) else 1,
-        workspace_bytes=scratch.workspace,
-        profiled_bytes=scratch.profiled,
-        warmed_bytes=scratch.warmed,
-        stranded_bytes=scratch.stranded,
+        streams=residual_streams(model),
+        scratch=scratch,
     )
     if features.speculation and last:
         from kvbudget_vllm._speculation.memory import speculating

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from kvbudget import MiB
 from kvbudget.models import Attention, LatentAttention
 from kvbudget_vllm._attention import sparse
 from kvbudget_vllm._attention.backend import (
@@ -201,6 +202,7 @@ _FLASHINFER_MLA = _LATENT._replace(
     majors=(10,),
     limits=[latent_prefill, _plain_width(64, 128, 192)],
     blocks=lambda layer: Blocks((32, 64), exact=True),
+    workspace_bytes=lambda layer, workspace: 128 * MiB,
 )
 _ROWS = (
     *flash_family(flash_attention(wide_kernel=True)),

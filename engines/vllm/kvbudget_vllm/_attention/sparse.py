@@ -74,7 +74,12 @@ _BY_BLOCKS = Backend(
 )
 CUDA_ROWS = (
     _LATENT._replace(name="flash_attn_mla_sparse", majors=(9,), dtypes=("bfloat16", "float16")),
-    _LATENT._replace(name="flash_attn_mla_sparse_fa4", majors=(10,), limits=[_fa4_limit]),
+    _LATENT._replace(
+        name="flash_attn_mla_sparse_fa4",
+        majors=(10,),
+        limits=[_fa4_limit],
+        workspace_bytes=_flashinfer_workspace,
+    ),
     _LATENT._replace(
         name="flashmla_sparse",
         majors=(9, 10),
@@ -88,6 +93,7 @@ CUDA_ROWS = (
         dtypes=("bfloat16", "float16"),
         caches=FP8,
         limits=[_flashinfer_limit],
+        workspace_bytes=_flashinfer_workspace,
     ),
     _LATENT._replace(
         name="flashinfer_mla_sparse_sm90",

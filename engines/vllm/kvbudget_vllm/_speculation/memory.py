@@ -9,6 +9,7 @@ from kvbudget.models.drafts import Draft
 from kvbudget_vllm._allowances import Allowance, Worker
 from kvbudget_vllm._features import Features
 from kvbudget_vllm._loading import as_allocated
+from kvbudget_vllm._quirks import residual_streams
 from kvbudget_vllm._speculation.choice import Speculation
 from kvbudget_vllm._startup import Work
 
@@ -34,6 +35,7 @@ def allowances(worker: Worker) -> Iterator[Allowance]:
     elif worker.is_last:
         yield _weights(worker, speculation, draft)
         states = batch.tokens * draft.model.hidden * element * min(1, draft.hidden_states)
+        states *= residual_streams(features.model)
         if speculation.in_parallel and features.compilation.captures:
             # Graphs read the target's states from a buffer of their own.
             rows = min(batch.tokens, batch.sequences * (1 + speculation.tokens))
@@ -87,5 +89,5 @@ def speculating(work: Work, speculation: Speculation, features: Features) -> Wor
     sorts = dict.fromkeys(shards(draft.model, features.parallel.split).values())
     own = tuple(map(features.experts.running, sorts))
     # Several layers' states are kept to the end of the pass, and then joined.
-    kept = 2 * draft.hidden_states if draft.hidden_states > 1 else 0
+    kept = draft.hidden_states if draft.hidden_states > 1 else 0
     return work._replace(shards=work.shards + own, kept_states=kept)
