@@ -1,18 +1,22 @@
 """What loading a model allocates beside its parameters, all of which vLLM counts as weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from kvbudget import MiB
+from kvbudget.cards import Card
 from kvbudget.models import (
+    Attention,
     CompressedAttention,
     DeltaAttention,
+    Experts,
     Indexer,
     LatentAttention,
     Model,
     round_up,
 )
 from kvbudget_vllm._hardware import cuda_major
+from kvbudget_vllm._quirks import has_layers, residual_streams
 
 if TYPE_CHECKING:
     from kvbudget_vllm._features import Features
@@ -21,32 +25,33 @@ _UNSPLIT_BYTES, _SEGMENT_MULTIPLE = 21 * MiB, 2 * MiB
 _MOST_SPARE_BYTES = 20 * MiB
 _FLOAT32_BYTES = _INDEX_BYTES = 4
 _KDA_TILE, _KDA_TILE_BYTES = 16, 13824
-# These backends make their workspaces with the layers.
-_EARLY_WORKSPACES = {
-    "cutlass_mla": 128 * MiB,
-    "flash_attn_mla_sparse_fa4": 128 * MiB,
-    "flashinfer_mla": 128 * MiB,
-    "flashinfer_mla_sparse": (128 + 394) * MiB,
-}
+_CUTLASS_WORKSPACE_BYTES = 128 * MiB
+
+
+def as_allocated(sizes: Iterable[int], card: Card) -> list[int]:
+    """While it loads, vLLM has the allocator leave large segments whole."""
+    whole = card.platform in ("cuda", "rocm")
+    return [
+        round_up(size, _SEGMENT_MULTIPLE) if whole and size >= _UNSPLIT_BYTES else size
+        for size in sizes
+    ]
 
 
 def allocations(features: "Features", layers: range, parameters: Sequence[int]) -> tuple[int, ...]:
     """What a rank with these layers and tensors is left holding.
 
-    While it loads, vLLM has the allocator leave large segments whole. So a tensor also takes all of
-    a slightly larger one that was freed, as those are in which the rotary table was computed.
+    A tensor takes all of a slightly larger segment that was freed, as those are in which the rotary
+    table was computed.
     """
-    sizes = [*parameters, *_buffers(features, layers)]
+    sizes = as_allocated([*parameters, *_buffers(features, layers)], features.card)
     if features.card.platform not in ("cuda", "rocm"):
         return tuple(sizes)
     table = features.model.rotary_elements * _FLOAT32_BYTES * features.built.native
     freed = [size for size in (*[table // 2] * 3, table) if size >= _UNSPLIT_BYTES]
-    for place, size in enumerate(sizes):
-        if size >= _UNSPLIT_BYTES:
-            sizes[place] = round_up(size, _SEGMENT_MULTIPLE)
-            near = [each for each in freed if 0 <= each - size < _MOST_SPARE_BYTES]
-            if near and place < len(parameters):
-                sizes[place] = freed.pop(freed.index(near[0]))
+    for place, size in enumerate(parameters if freed else ()):
+        near = [each for each in freed if 0 <= each - size < _MOST_SPARE_BYTES]
+        if near and size >= _UNSPLIT_BYTES:
+            sizes[place] = freed.pop(freed.index(near[0]))
     return tuple(sizes)
 
 
@@ -56,19 +61,57 @@ def _buffers(features: "Features", layers: range) -> Iterator[int]:
     if features.built.native:  # Transformers' classes compute their angles at each step.
         yield from _rotary_tables(model, features.dtypes.element_bytes)
     yield from _expanded_projections(features, layers)
-    yield from (_EARLY_WORKSPACES.get(name, 0) for name in features.kernels.names)
-    if "flashmla_sparse" in features.kernels.names:
-        yield _flashmla_workspace(features)
+    yield from _latent_workspaces(features)
+    if features.dtypes.cache.startswith("nvfp4") and "flashinfer" in features.kernels.names:
+        # That kernel's output is fp8, for which each layer has a buffer.
+        parts = (part for at in layers for part in model.layers[at] if isinstance(part, Attention))
+        ranks = features.parallel.split.ranks
+        yield from (batch.tokens * part.heads // ranks * part.head_dim for part in parts)
+    if model.family_name == "gpt_oss" and features.weights.quantization:
+        yield from [_widened_experts(features)] * len(layers)
     for part in model.parts:
         if isinstance(part, DeltaAttention):
             yield _delta_workspace(features, part)
+    yield from _sparse_buffers(features, layers)
+
+
+def _latent_workspaces(features: "Features") -> Iterator[int]:
+    model, names = features.model, features.kernels.names
+    part = next((part for part in model.parts if isinstance(part, LatentAttention)), None)
+    shared = _flashmla_workspace(features) if "flashmla_sparse" in names else 0
+    if part and cuda_major(features.card) == 10 and not isinstance(part, CompressedAttention):
+        if features.settings.attention_backend in (
+            "auto",
+            "cutlass_mla",
+        ):  # Importing it makes its workspace.
+            yield _CUTLASS_WORKSPACE_BYTES
+        chosen = (features.settings.attention_config or {}).get("mla_prefill_backend")
+        usual = "trtllm_ragged" if part.value_dim == 256 else "flash_attn"
+        if str(chosen or usual).lower() in ("trtllm_ragged", "flashinfer"):
+            shared = max(shared, features.variables.vllm_flashinfer_workspace_buffer_size)
+    yield shared
+
+
+def _sparse_buffers(features: "Features", layers: range) -> Iterator[int]:
+    """The tokens that indexers choose: for a batch, and again for each indexer's decode step."""
+    model, batch, speculation = features.model, features.batch, features.speculation
+    draft = speculation and speculation.draft and speculation.draft.model
+    own_draft = draft if draft and layers.stop == len(model.layers) else None
     top_k = max(
         (part.top_k for part in model.parts if isinstance(part, LatentAttention)), default=0
     )
     yield _INDEX_BYTES * top_k * batch.tokens
-    if not model.has(CompressedAttention):
-        indexers = (part for at in layers for part in model.layers[at] if isinstance(part, Indexer))
-        yield from (_INDEX_BYTES * top_k * (batch.sequences + 1) for _ in indexers)
+    if model.has(CompressedAttention):
+        if own_draft:  # It is handed every stream of the residual.
+            streams = residual_streams(model)
+            yield batch.tokens * streams * model.hidden * features.dtypes.element_bytes
+        return
+    held = model.layers[layers.start : layers.stop]
+    if own_draft and own_draft.has(Indexer):
+        held += own_draft.layers
+        yield _INDEX_BYTES * top_k * batch.tokens
+    indexers = (part for layer in held for part in layer if isinstance(part, Indexer))
+    yield from (_INDEX_BYTES * top_k * (features.decode_rows + 1) for _ in indexers)
 
 
 def _rotary_tables(model: Model, element_bytes: int) -> list[int]:
@@ -82,6 +125,8 @@ def _rotary_tables(model: Model, element_bytes: int) -> list[int]:
     # An indexer that pairs its channels in another way than attention has a table of its own.
     apart = model.has(Indexer) and model.has(LatentAttention)
     apart &= not model.config.flag("indexer_rope_interleave")
+    # Gemma 3's windowed layers turn at another rate.
+    apart |= model.family_name == "gemma3_text" and has_layers(model, "full")
     return [model.rotary_elements * element_bytes] * (1 + apart)
 
 
@@ -98,6 +143,22 @@ def _expanded_projections(features: "Features", layers: range) -> Iterator[int]:
                 heads = part.heads // features.parallel.split.ranks
                 elements = heads * part.latent_rank * (part.nope_dim + part.value_dim)
                 yield elements * features.dtypes.element_bytes
+
+
+def _widened_experts(features: "Features") -> int:
+    """gpt-oss's kernels but Marlin take biases in float32. On Hopper, Triton pads scales."""
+    part = next(part for part in features.model.parts if isinstance(part, Experts))
+    extra = 0
+    for matrix in part.shard(features.model.hidden, features.parallel.split).matrices:
+        extra += 2 * matrix.copies * matrix.outputs * (features.experts.name != "marlin")
+        if features.experts.name == "triton" and cuda_major(features.card) == 9:
+            padded = round_up(matrix.outputs, 256) * round_up(matrix.inputs, 128)
+            scales = (
+                matrix.copies * size // 32 for size in (matrix.outputs * matrix.inputs, padded)
+            )
+            before, after = as_allocated(scales, features.card)
+            extra += after - before
+    return extra
 
 
 def _delta_workspace(features: "Features", part: DeltaAttention) -> int:
