@@ -7,13 +7,14 @@ from typing import Any
 import attrs
 
 from kvbudget import InputError
-from kvbudget.models import Experts, Section, Split, Weights
+from kvbudget.models import Experts
 from kvbudget.planning import Plan, Request
 from kvbudget.planning.toolkit import LayoutSpace, Shape
 from kvbudget_vllm._features import Features, read_model_files, settle
 from kvbudget_vllm._implementations import as_configured
 from kvbudget_vllm._parallel import stage_sections
 from kvbudget_vllm._planner import solve
+from kvbudget_vllm._rank import rank_tensors
 from kvbudget_vllm._release import Release
 from kvbudget_vllm._settings import Settings
 
@@ -62,14 +63,10 @@ def _requests_beside_weights(request: Request, features: Features) -> int:
     parallel, blocks = features.parallel, []
     for layers, cost in zip(parallel.stages, features.pool.costs(), strict=True):
         sections = stage_sections(features.model, features.built, layers)
-        taken = request.reuse(_parameter_bytes, features.weights, sections, parallel.split)
+        taken = sum(request.reuse(rank_tensors, features.weights, sections, parallel.split))
         if cost.block_bytes:
             blocks.append(max(0, usable - taken) // cost.block_bytes)
     return features.pool.resident_requests(min(blocks), features.context.length)
-
-
-def _parameter_bytes(weights: Weights, sections: tuple[Section, ...], split: Split) -> int:
-    return sum(weights.on_rank(sections, split))
 
 
 def _servers(settings: Settings, *, routed: bool) -> list[Shape]:

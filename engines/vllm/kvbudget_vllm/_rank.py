@@ -69,9 +69,9 @@ def size_rank(
     """``cache_bytes`` is the cache's size if the user fixed it."""
     model, parallel, sizing = features.model, features.parallel, features.sizing
     sections = stage_sections(model, features.built, layers)
-    tensors = request.reuse(_tensors, features.weights, sections, parallel.split)
+    tensors = request.reuse(rank_tensors, features.weights, sections, parallel.split)
     parameters, padded = (
-        sum(request.reuse(_tensors, features.weights, sections, split))
+        sum(request.reuse(rank_tensors, features.weights, sections, split))
         for split in _least_and_most_padded(features)
     )
     weigh = functools.partial(
@@ -175,7 +175,7 @@ def _least_and_most_padded(features: Features) -> tuple[Split, Split]:
     return split._replace(expert_tile=(1, 1)), split._replace(expert_tile=widest) if pads else split
 
 
-def _tensors(weights: Weights, sections: tuple[Section, ...], split: Split) -> tuple[int, ...]:
+def rank_tensors(weights: Weights, sections: tuple[Section, ...], split: Split) -> tuple[int, ...]:
     return tuple(weights.on_rank(sections, split))
 
 
