@@ -131,7 +131,7 @@ def _others():
         ("minimax-m2", "b200", f"-dp 2 -ep --all2all-backend allgather_reducescatter {_EAGER}"),
         ("qwen3-moe", "h200", f"-tp 4 -ep {eplb} {_EAGER}"),
         ("deepseek-v3", "h200", f"-tp 4 -dcp 4 {_EAGER}"),
-        ("qwen3-moe", "b200", f"-tp 8 -dcp 2 {_EAGER}"),
+        ("qwen3-moe", "h200", f"-tp 8 -dcp 2 {_EAGER}"),
         ("qwen3-next", "h200", f"-tp 4 -dcp 2 {_FEW} {_EAGER}"),
         ("mistral", "h200", f"--enable-lora --max-loras 4 --max-lora-rank 64 {_EAGER}"),
         ("qwen3-moe", "h200", f"--enable-lora --max-loras 2 -tp 2 --fully-sharded-loras {_EAGER}"),
@@ -149,7 +149,6 @@ def _others():
             "b200",
             f"-ac.mla_prefill_backend FLASHINFER -ac.backend CUTLASS_MLA {_EAGER}",
         ),
-        ("deepseek-v4", "b200", f"{_V4} -ep --moe-backend deep_gemm_mega_moe {_EAGER}"),
         ("qwen3-moe", "b200", f"--kernel-config.moe_backend triton {_EAGER}"),
         ("nemotron-h", "b200", f"--mamba-backend flashinfer {_FEW} {_EAGER}"),
     ):

@@ -1,6 +1,7 @@
 """What speculation takes on the last stage: the draft's weights, and the speculator's buffers."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 from kvbudget import MiB, format_size
 from kvbudget.cards import Card
@@ -24,6 +25,10 @@ def allowances(worker: Worker) -> Iterator[Allowance]:
     speculation, batch = features.speculation, features.batch
     assert speculation is not None
     draft, element = speculation.draft, features.dtypes.element_bytes
+    # The runner makes its buffers before the model loads, which vllm-ascend's budget leaves out.
+    buffers: Literal["non_torch", "graphs"] = "non_torch"
+    if not worker.release.charges_token_counts:
+        buffers = "graphs"
     if worker.is_last and worker.release.reserves_filter_buffers:
         rows = min(batch.tokens, batch.sequences * (1 + speculation.tokens), _MOST_FILTERED_ROWS)
         row_bytes = features.model.vocab * 17 // 64 + _FILTER_ROW_BYTES
@@ -31,7 +36,7 @@ def allowances(worker: Worker) -> Iterator[Allowance]:
     if draft is None:  # It looks for repeats in every request's tokens, which so move to the card.
         history = batch.sequences * features.context.length * _TOKEN_ID_BYTES
         note = f"Looking tokens up ({speculation.method}) keeps {format_size(history)} of history."
-        yield Allowance(note, "non_torch", history, above_bytes=history // 4)
+        yield Allowance(note, buffers, history, above_bytes=history // 4)
     elif worker.is_last:
         yield _weights(worker, speculation, draft)
         states = batch.tokens * draft.model.hidden * element * min(1, draft.hidden_states)
@@ -40,7 +45,7 @@ def allowances(worker: Worker) -> Iterator[Allowance]:
             # Graphs read the target's states from a buffer of their own.
             rows = min(batch.tokens, batch.sequences * (1 + speculation.tokens))
             states += rows * draft.hidden_states * features.model.hidden * element
-        yield Allowance(None, "non_torch", states)
+        yield Allowance(None, buffers, states)
         rows = batch.sequences * speculation.tokens * speculation.keeps_logits
         yield Allowance(None, "weights", rows * features.model.vocab * element)
         if features.compilation.captures:  # The draft's graphs also score and choose its tokens.
