@@ -21,8 +21,11 @@ def _names(names: Iterable[str]) -> frozenset[str]:
 class Overheads:
     """Memory that no tensor's shape predicts. All of it is estimated from start-up logs.
 
-    ``library_bytes`` is what loaded kernels and library handles take. ``communicator_bytes`` is
-    taken once by a rank that has peers, and ``collective_bytes`` for each doubling of the ranks.
+    ``library_bytes`` is what loaded kernels and library handles take, and ``stack_bytes`` what the
+    context grows by as they run, unless a communicator has grown it first. A rank's first
+    communicator takes ``communicator_bytes``, and each further one half as much. Collectives take
+    ``collective_bytes`` for each doubling of the ranks. ``multicast_bytes`` is the least size of a
+    buffer that cards share through a switch, and zero where there is none.
     Captured graphs take ``graph_base_bytes`` together, ``graph_layer_bytes`` for each layer of each
     graph, and ``graph_sequence_bytes`` for each sequence of a full batch; the real figure lies
     between the two multiples in ``graph_range``. ``host_bytes`` is the engine's own host memory,
@@ -30,8 +33,10 @@ class Overheads:
     """
 
     library_bytes: int = size_field(default=0)
+    stack_bytes: int = size_field(default=0)
     communicator_bytes: int = size_field(default=0)
     collective_bytes: int = size_field(default=0)
+    multicast_bytes: int = size_field(default=0)
     graph_base_bytes: int = size_field(default=0)
     graph_layer_bytes: int = size_field(default=0)
     graph_sequence_bytes: int = size_field(default=0)

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-from kvbudget import GiB
+from kvbudget import GiB, KVBudgetError
 from kvbudget.cards import find_card, list_cards
+from kvbudget.planning import dry_run
+from kvbudget.planning.emulated import Session
 from kvbudget_fake import FakeDevice
 
 # Logs that name no card of the catalogue, by their totals in GiB, with one of the same generation.
@@ -111,3 +113,55 @@ def with_processor(shared, model, folder):
         with mock.patch.object(sys, "argv", [str(script), str(model), str(folder)]):
             runpy.run_path(str(script))
     return folder
+
+
+def engine_for(log):
+    """Of the releases that the tests build, give the nearest to the log's; None if none serves."""
+    if log.card.platform == "ascend":
+        return "vllm-ascend-0.35.0rc1"
+    if log.card.platform != "cuda" or log.release < (0, 17) or "--speculative-config" in log.args:
+        return None
+    return f"vllm-0.{19 if log.release < (0, 23) else 32 if log.release < (0, 33) else 36}.0"
+
+
+def is_own_release(log):
+    return engine_for(log) == "vllm-{}.{}.{}".format(*log.release, 0)
+
+
+def variables_for(log):
+    """Have a neighbouring release do as the log's did."""
+    variables, figures = dict(log.variables), log.figures
+    if is_own_release(log):
+        return variables
+    if figures.get("runner") == "V1" and log.release >= (0, 23):
+        variables["VLLM_USE_V2_MODEL_RUNNER"] = "0"
+    if (charged := figures.get("graphs_charged")) is not None and "--enforce-eager" not in log.args:
+        variables["VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS"] = str(int(charged))
+    if log.release >= (0, 33):  # Up to 0.35, the peak of compiling is charged.
+        variables["VLLM_USE_AOT_COMPILE"] = "0"
+    return variables
+
+
+def dry_runs(logs):
+    """Yield each log with its verdict or error, and the engine's output, in few imports."""
+
+    def setup(log):
+        return engine_for(log), log.card.key, log.total_gib or 0, sorted(variables_for(log).items())
+
+    with Session() as session:
+        for log in sorted(filter(engine_for, logs), key=setup):
+            lines = []
+            try:
+                result = dry_run(
+                    log.model,
+                    log.device(),
+                    engine=engine_for(log),
+                    args=log.args,
+                    environment=variables_for(log),
+                    log=lines.append,
+                    session=session,
+                    **log.options,
+                )
+            except KVBudgetError as error:
+                result = error
+            yield log, result, "\n".join(lines)

@@ -7,6 +7,8 @@ from kvbudget.planning._records import Basis, Figure
 
 _CONTEXT_BYTES = 512 * MiB
 _LIBRARY_ERROR_BYTES = 192 * MiB
+# Neither takes more than one part in so many of a card.
+_COMMUNICATOR_SHARE, _STACK_SHARE = 48, 400
 
 
 def known(nbytes: int, basis: Basis) -> Figure:
@@ -29,29 +31,39 @@ def added(*figures: Figure) -> Figure:
     )
 
 
-def estimate_context(request: Request, ranks: int) -> Figure:
+def estimate_context(request: Request, ranks: int, communicators: int = 1) -> Figure:
     """What is in use when an engine takes its baseline: a context, and any communicators."""
     card = request.card
-    # Both grow with the card: a context with its multiprocessors, a communicator with its links.
     used = card.context_bytes
-    if used is None:
+    if used is None:  # It grows with the card's multiprocessors.
         used = min(_CONTEXT_BYTES, card.total_bytes // 64)
-    communicators = 0
-    if ranks > 1:
-        communicators = min(card.overheads.communicator_bytes, card.total_bytes // 80)
-    if request.measured and not communicators:
-        return known(used, "measured")
-    error = (0 if request.measured else used // 4) + communicators // 2
-    return around(used + communicators, error, error)
+    alone = known(used, "measured") if request.measured else around(used, used // 4, used // 4)
+    joined = [estimate_communicator(card, first=not n) for n in range(communicators * (ranks > 1))]
+    return added(alone, *(each for each in joined if each.bytes))
+
+
+def estimate_communicator(card: Card, *, first: bool) -> Figure:
+    """A rank's first one also loads the library's kernels."""
+    nbytes = min(card.overheads.communicator_bytes, card.total_bytes // _COMMUNICATOR_SHARE)
+    nbytes //= 1 if first else 2
+    return around(nbytes, nbytes / 2, nbytes / 2)
 
 
 def estimate_non_torch(card: Card, ranks: int) -> Figure:
     """What kernels, library handles and collectives take after the baseline."""
     overheads = card.overheads
     collectives = overheads.collective_bytes * (ranks - 1).bit_length()
+    # Each resident thread has a stack, and a smaller card has fewer threads.
+    stacks = min(overheads.stack_bytes, card.total_bytes // _STACK_SHARE) * (ranks == 1)
     error = _LIBRARY_ERROR_BYTES + collectives + overheads.host_bytes
-    nbytes = overheads.library_bytes + collectives + overheads.host_bytes
+    nbytes = overheads.library_bytes + stacks + collectives + overheads.host_bytes
     return around(nbytes, error, error + collectives)
+
+
+def estimate_multicast(card: Card, buffers: int) -> Figure:
+    """What so many buffers for all-reduce take. Cards with no switch between them make none."""
+    size = card.overheads.multicast_bytes
+    return around(buffers * size, buffers * size, size) if buffers * size else known(0, "exact")
 
 
 def estimate_graphs(card: Card, *, graphs: int, layers: int, sequences: int) -> Figure:

@@ -3,8 +3,10 @@
 from kvbudget.planning._estimates import (
     added,
     around,
+    estimate_communicator,
     estimate_context,
     estimate_graphs,
+    estimate_multicast,
     estimate_non_torch,
     known,
 )
@@ -44,8 +46,10 @@ __all__ = [
     "as_args",
     "check_profile",
     "divide_card",
+    "estimate_communicator",
     "estimate_context",
     "estimate_graphs",
+    "estimate_multicast",
     "estimate_non_torch",
     "flag",
     "known",

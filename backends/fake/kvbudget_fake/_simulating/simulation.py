@@ -51,7 +51,7 @@ class Simulation:
         self._rank = lone_rank.LoneRank(self._made_communicator)
         for part in loading, host_memory, ascend if is_npu else nvidia:
             part.install(self)
-        if (card.compute_capability or (0,))[0] in (9, 10):
+        if card.overheads.multicast_bytes:
             self.on_import("torch.distributed._symmetric_memory", nvidia.add_multicast)
 
     @property

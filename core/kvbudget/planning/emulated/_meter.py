@@ -48,6 +48,10 @@ class Meter:
             # Only an estimate says that this is needed, so it gets what the allocator can spare.
             self._device.empty_cache()
             self._device.malloc(estimate.bytes)
+        self.expect(subject, estimate)
+
+    def expect(self, subject: str, estimate: Figure) -> None:
+        """List an estimate that the engine has counted on, without taking its memory."""
         key = subject, self._step
         self._estimates[key] = added(self._estimates.get(key, _NOTHING), estimate)
 

@@ -1,5 +1,6 @@
 """The one worker that stands for a pipeline stage, and the readings of its card."""
 
+import inspect
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,29 +13,21 @@ from kvbudget.planning import Assumption, Figure
 from kvbudget.planning.emulated import Host, Job, Meter
 from kvbudget.planning.toolkit import (
     around,
+    estimate_communicator,
     estimate_graphs,
+    estimate_multicast,
     estimate_non_torch,
 )
 from kvbudget_vllm._dry_run.compiling import Compiler, GraphSizes, graph_sizes, keep_largest_graphs
 from kvbudget_vllm._dry_run.weights import use_dummy_weights
+from kvbudget_vllm._estimates import hccl_buffers
 
 _PHASES = {
     "determine_available_memory": "profile",
     "initialize_from_config": "cache",
     "compile_or_warm_up_model": "warm-up",
 }
-_FUSION_BUFFERS = 3
 _FLASHINFER_ALL_REDUCE = "VLLM_ALLREDUCE_USE_FLASHINFER"
-
-
-def estimate_communicator(card: Any, *, first: bool) -> Any:
-    nbytes = min(card.overheads.communicator_bytes, card.total_bytes // 80) // (1 if first else 2)
-    return around(nbytes, nbytes / 2, nbytes / 2)
-
-
-def estimate_multicast(card: Any, buffers: int) -> Any:
-    nbytes = buffers * 512 << 20 if (card.compute_capability or (0,))[0] in (9, 10) else 0
-    return around(nbytes, nbytes, nbytes / buffers)
 
 
 class Report(NamedTuple):
@@ -63,7 +56,7 @@ class Stage:
         self._graphs = GraphSizes([], [])
         self._worker: Any = None
         self._available_bytes: int | None = None
-        self._communicators = self._graph_bytes = 0
+        self._communicators = self._graph_bytes = self._expected_graph_bytes = 0
         self._has_multicast = self._is_estimating = self._charges_graphs = False
         if job.snapshot:
             host.simulation.record_history()
@@ -94,7 +87,11 @@ class Stage:
         if not self._job.all_graphs:  # Only now, since loading a drafter checks them again.
             keep_largest_graphs(self._config)
         self._meter.loaded(getattr(self._runner, "model_memory_usage", None))
-        self._meter.take("kernels and library handles", estimate_non_torch(self._host.card, 1))
+        parallel = self._config.parallel_config
+        ranks = parallel.world_size * parallel.data_parallel_size
+        self._meter.take("kernels and libraries", estimate_non_torch(self._host.card, ranks))
+        if self._host.card.platform == "ascend" and (size := os.environ.get("HCCL_BUFFSIZE")):
+            self._meter.take("HCCL_BUFFSIZE", hccl_buffers(int(size), ranks))
         if self._exchanges_over_nvlink:
             self._meter.take(
                 "FlashInfer's exchange between experts", _exchange_buffers(self._config)
@@ -110,7 +107,7 @@ class Stage:
         if phase == "cache":
             self._meter.profiled()  # A model that has no cache has no profile run.
         if phase == "warm-up" and self._reduces_by_flashinfer:
-            self._add_multicast(1)
+            self._add_multicast()
         result = run()
         if phase == "profile":
             self._meter.profiled()
@@ -122,6 +119,9 @@ class Stage:
         if (cache := getattr(self._runner, "extensible_kv_cache", None)) is not None:
             growth = getattr(cache, "torch_reserve_growth_bytes", 0)
             self._meter.raise_transient(max(cache.reserved_headroom_bytes, growth))
+        if self._charges_graphs and not self._graph_bytes:  # It stopped before it captured them.
+            self._meter.expect("captured graphs", self._graphs_estimate())
+            self._graph_bytes = self._expected_graph_bytes
         self._meter.finished(started=started)
         models: list[Any] = [getattr(self._runner, "model", None)] if started else []
         parameters = [
@@ -169,12 +169,13 @@ class Stage:
 
     def _compiled(self) -> None:
         if getattr(self._config.compilation_config.pass_config, "fuse_allreduce_rms", False):
-            self._add_multicast(_FUSION_BUFFERS)
+            self._add_multicast()
 
-    def _add_multicast(self, buffers: int) -> None:
-        if not self._has_multicast and self._config.parallel_config.tensor_parallel_size > 1:
+    def _add_multicast(self) -> None:
+        card, ranks = self._host.card, self._config.parallel_config.tensor_parallel_size
+        if card.overheads.multicast_bytes and ranks > 1 and not self._has_multicast:
             self._has_multicast = True
-            self._meter.take("all-reduce buffers", estimate_multicast(self._host.card, buffers))
+            self._meter.take("all-reduce buffers", estimate_multicast(card, _all_reduce_buffers()))
 
     def _graphs_estimate(self) -> Any:
         count = self._graphs.count(self._config)
@@ -189,8 +190,9 @@ class Stage:
         self._is_estimating = False
         if device.allocator_stats().released_bytes == released:
             return nbytes
-        self._charges_graphs = True
-        return int(nbytes + self._graphs_estimate().bytes)
+        self._charges_graphs = getattr(envs, "VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS", True)
+        self._expected_graph_bytes = int(nbytes + self._graphs_estimate().bytes)
+        return self._expected_graph_bytes
 
     def _capture_graphs(self, capture: Callable[[], int | None]) -> int | None:
         nbytes = capture()
@@ -199,6 +201,16 @@ class Stage:
         self._meter.take("captured graphs", estimate := self._graphs_estimate())
         self._graph_bytes = max(self._graph_bytes, (nbytes or 0) + estimate.bytes)
         return nbytes if nbytes is None else int(nbytes + estimate.bytes)
+
+
+def _all_reduce_buffers() -> int:
+    """FlashInfer's mnnvl workspace is one buffer, and its trtllm workspace three."""
+    from vllm.distributed import get_tp_group
+    from vllm.distributed.device_communicators import flashinfer_all_reduce
+
+    choose: Any = getattr(flashinfer_all_reduce, "_resolve_fi_ar_backend", lambda: "trtllm")
+    chosen = choose(get_tp_group().cpu_group) if inspect.signature(choose).parameters else choose()
+    return 1 if "mnnvl" in chosen else 3
 
 
 def _replace_nvlink_exchange(config: Any) -> bool:

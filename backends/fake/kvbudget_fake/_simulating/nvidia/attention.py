@@ -6,7 +6,7 @@ import torch
 
 from kvbudget.planning.emulated import Simulation
 
-_SCHEDULE_WIDTH = 8
+_SCHEDULE_WIDTH, _TILE_HEADS = 8, 64
 
 
 def _ints(*shape: int) -> torch.Tensor:
@@ -41,7 +41,9 @@ def _sparse_prefill(call: Any) -> list[torch.Tensor]:
 
 def _decode(call: Any) -> tuple[torch.Tensor, ...]:
     batch, queries, heads, _ = call.q.shape
-    width, parts = call.d_v or call.head_size_v, _multiprocessors()
+    width = call.d_v or call.head_size_v
+    # The multiprocessors go first to a request's tiles of heads, and only the rest split its keys.
+    parts = max(1, _multiprocessors() // -(-queries * heads // _TILE_HEADS))
     results = _output(call.out_, call.q, width), _floats(batch, heads, queries)
     _floats(batch + parts, queries * heads, width)  # The splits' outputs.
     return *results, _ints(parts, _SCHEDULE_WIDTH), _ints(batch + 1)
