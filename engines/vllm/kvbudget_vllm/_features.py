@@ -108,7 +108,7 @@ def settle(request: Request, release: Release, settings: Settings, files: ModelF
         model,
         quantization,
         card,
-        settings.moe_backend,
+        _expert_kernel_name(settings, quantization),
         settings.enable_expert_parallel,
         release.fuses_hopper_experts,
     )
@@ -157,6 +157,13 @@ def settle(request: Request, release: Release, settings: Settings, files: ModelF
         if why := refusal(features, settings):
             raise InputError(why)
     return features
+
+
+def _expert_kernel_name(settings: Settings, quantization: Quantization | None) -> str:
+    """FlashInfer's expert kernels take no adapters."""
+    plain = quantization is None or quantization.name == "fp8"
+    by_lora = settings.enable_lora and settings.moe_backend == "auto" and plain
+    return "triton" if by_lora else settings.moe_backend
 
 
 def _lay_out(

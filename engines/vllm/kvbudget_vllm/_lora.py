@@ -8,7 +8,16 @@ from kvbudget.models import Experts, Matrix, Model, Split, shards
 from kvbudget_vllm._allowances import Allowance, Worker
 
 _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
-_WITHOUT_LORA = ("falcon", "gpt2", "gpt_neox")
+_WITHOUT_LORA = (
+    "falcon",
+    "gpt2",
+    "kimi_linear",
+    "mimo_v2_flash",
+    "minimax_m3",
+    "minimax_m3_vl_text",
+)
+# These families' experts have one adapter for their gate and up projections together.
+_FUSED_EXPERTS = ("gemma4_text", "gpt_oss", "qwen3_5_moe_text", "qwen3_vl_moe")
 # A fused matrix goes by one member's name here. Each member has an adapter of its own.
 _MEMBERS = {
     "q_proj": ("qkv_proj", "q_proj", "k_proj", "v_proj"),
@@ -58,23 +67,27 @@ def allowances(worker: Worker) -> Iterator[Allowance]:
 
 
 def _slot_elements(model: Model, split: Split, layers: range, slots: _Slots) -> int:
-    sizes = {
-        part: sum(
-            _adapter_elements(matrix, split, slots, routed=isinstance(part, Experts))
+    fused = model.family_name in _FUSED_EXPERTS or model.wrapper in _FUSED_EXPERTS
+    sizes = {}
+    for part, shard in shards(model, split).items():
+        experts = part if isinstance(part, Experts) else None
+        whole = experts is not None and (fused or not experts.gated)
+        sizes[part] = sum(
+            _adapter_elements(matrix, split, slots, routed=bool(experts), whole=whole)
             for matrix in shard.matrices
         )
-        for part, shard in shards(model, split).items()
-    }
     return sum(sizes[part] for layer in model.layers[layers.start : layers.stop] for part in layer)
 
 
-def _adapter_elements(matrix: Matrix, split: Split, slots: _Slots, *, routed: bool) -> int:
+def _adapter_elements(
+    matrix: Matrix, split: Split, slots: _Slots, *, routed: bool, whole: bool
+) -> int:
     last = matrix.name.rpartition(".")[2]
     fused, *members = _MEMBERS.get(last, (last, last))
     names = {fused, *members, *["experts"] * routed}
     if slots.targets and names.isdisjoint(slots.targets):
         return 0
-    inputs, outputs = len(members) * matrix.inputs, matrix.outputs
+    inputs, outputs = (1 if whole else len(members)) * matrix.inputs, matrix.outputs
     # One half is already split with its matrix, and --fully-sharded-loras splits the other.
     if slots.sharded and matrix.splits_inputs:
         outputs //= split.ranks
