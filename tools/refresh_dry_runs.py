@@ -13,7 +13,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import attrs
+
 from kvbudget import KVBudgetError
+from kvbudget.cards import find_card
 from kvbudget.planning import Verdict, dry_run
 from kvbudget.planning.emulated import Session
 
@@ -55,6 +58,8 @@ def ask(
             session=session,
         )
     answer = {"name": deployment.name, "digest": deployment.digest, **_figures(verdict)}
+    # `plan` shares these constants, so answers that name them outlast a new fit.
+    answer["overheads"] = attrs.asdict(find_card(deployment.card).overheads)
     for line in lines:
         if line.startswith(_FIXED):
             answer["fixed"] = json.loads(line.removeprefix(_FIXED))
@@ -65,11 +70,6 @@ def _figures(verdict: Verdict) -> dict[str, Any]:
     figures: dict[str, Any] = {"fits": verdict.fits}
     if verdict.memory:
         figures["memory"] = {name: getattr(verdict.memory, name).bytes for name in _FIGURES}
-        figures["estimated"] = [
-            [each.text.partition(":")[0].removeprefix("Estimated for "), each.figure, each.bytes]
-            for each in verdict.assumptions
-            if each.bytes
-        ]
     if verdict.cache:
         figures["cache"] = {name: getattr(verdict.cache, name) for name in _CACHE}
     return figures if verdict.fits else figures | {"phase": verdict.phase}

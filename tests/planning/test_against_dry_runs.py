@@ -21,7 +21,8 @@ def plans(tmp_path_factory):
 
     def plans_of(deployment):
         if deployment.digest not in found:
-            found[deployment.digest] = planned(deployment, tmp_path_factory.mktemp("deployment"))
+            folder, answer = tmp_path_factory.mktemp("deployment"), ANSWERS[deployment.digest]
+            found[deployment.digest] = planned(deployment, folder, answer["overheads"])
         return found[deployment.digest]
 
     return plans_of

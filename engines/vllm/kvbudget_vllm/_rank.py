@@ -21,7 +21,7 @@ from kvbudget.planning.toolkit import (
     estimate_non_torch,
     known,
 )
-from kvbudget_vllm import _estimates
+from kvbudget_vllm import _communicators, _estimates
 from kvbudget_vllm._allowances import Worker, allowances_of, with_allowances
 from kvbudget_vllm._features import Features
 from kvbudget_vllm._graph_memory import estimate_graph_memory
@@ -81,7 +81,9 @@ def size_rank(
         padding_bytes=max(0, padded - sum(tensors)),
     )
     work = describe_work(request, release, settings, features, layers, tensors)
-    late = 0 if request.profile or not release.charges_token_counts else sum(late_buffers(features))
+    late = _communicators.in_warm_up(features)
+    if release.charges_token_counts and not request.profile:  # These too are the newer runner's.
+        late = added(late, known(sum(late_buffers(features)), "exact"))
     if request.profile:
         weights = weigh(sum(tensors))
         startup = _from_profile(request, settings, features, weights if not layers.start else None)
@@ -105,13 +107,14 @@ def size_rank(
             transient = _estimates.without_flashinfer(transient, work.logits)
         libraries = estimate_non_torch(request.card, parallel.ranks)
         buffers = _estimates.hccl_buffers(features.variables.hccl_buffsize, parallel.ranks)
-        non_torch = added(libraries, buffers, known(startup.other_bytes, "exact"))
+        shared = _communicators.before_sizing(features)
+        non_torch = added(libraries, buffers, shared, known(startup.other_bytes, "exact"))
     estimates = Estimates(
-        context=estimate_context(request, parallel.ranks),
+        context=estimate_context(request, parallel.ranks, _communicators.count_at_start(features)),
         weights=weights,
         workspaces=workspaces,
         transient=transient,
-        non_torch=added(non_torch, known(late * sizing.extensible, "exact")),
+        non_torch=added(non_torch, late) if sizing.extensible else non_torch,
         graphs=estimate_graph_memory(features, release, work, len(layers)),
         fragment_bytes=startup.fragment_bytes,
         unused_bytes=startup.unused_bytes,
@@ -142,19 +145,18 @@ def _with_unshared_groups(memory: Memory, cost: BlockCost, cache_bytes: int | No
     return attrs.evolve(memory, kv_cache=cache, non_torch=added(memory.non_torch, rest))
 
 
-def _with_uncharged(memory: Memory, nbytes: int) -> Memory:
-    """What is allocated once the cache has its size comes out of the headroom.
+def _with_uncharged(memory: Memory, late: Figure) -> Memory:
+    """What is taken once the cache has its size comes out of the headroom.
 
     While that can hold it, a sized cache's figures are left to add up to the request.
     """
-    if memory.kv_cache.basis != "given" and nbytes <= memory.headroom.bytes:
-        low = memory.headroom.low - nbytes
-        return attrs.evolve(memory, headroom=attrs.evolve(memory.headroom, low=low))
-    return attrs.evolve(
-        memory,
-        non_torch=added(memory.non_torch, known(nbytes, "exact")),
-        headroom=added(memory.headroom, known(-nbytes, "exact")),
+    spare = attrs.evolve(memory.headroom, low=memory.headroom.low - late.high)
+    if not late.high or (memory.kv_cache.basis != "given" and late.bytes <= spare.bytes):
+        return attrs.evolve(memory, headroom=spare)
+    spare = Figure(
+        bytes=spare.bytes - late.bytes, low=spare.low, high=spare.high - late.low, basis="estimated"
     )
+    return attrs.evolve(memory, non_torch=added(memory.non_torch, late), headroom=spare)
 
 
 def _with_unseen_errors(memory: Memory) -> Memory:

@@ -76,13 +76,27 @@ def _formats():
 
 def _recent():
     text = "--language-model-only"
+    yield Deployment("kimi-k3", HOPPER, f"-tp 8 {text}")
     for card in HOPPER, BLACKWELL:
         yield Deployment("deepseek-v4", card, "-tp 4 --kv-cache-dtype fp8 --block-size 256")
         yield Deployment("minimax-m3", card, f"-tp 4 --block-size 128 {text}")
         yield quantized("deepseek-v3.2", "fp8", card, "-tp 8")
         yield Deployment("glm-5.2", card, "-tp 8 --kv-cache-dtype fp8")
-        yield Deployment("kimi-k3", card, f"-tp 8 {text}")
         yield Deployment("kimi-linear", card, "--max-num-seqs 64")
+    for config, card, flags in (
+        ("deepseek-v4", HOPPER, "-tp 2 -pp 2 --max-model-len 65536"),
+        ("deepseek-v4", BLACKWELL, "-tp 8 -ac.indexer_kv_dtype mxfp4 --max-model-len 8192"),
+        ("deepseek-v4", BLACKWELL, "-tp 4 --attention-backend FLASHINFER_MLA_SPARSE_DSV4"),
+        ("glm-5", HOPPER, "-tp 2 --kv-cache-dtype fp8"),
+        ("glm-5", BLACKWELL, "-tp 4"),
+        ("glm-5", DESKTOP, "-tp 8"),
+        ("deepseek-v3.2", BLACKWELL, "-tp 2 --block-size 128"),
+        ("minimax-m3", HOPPER, "-tp 8 --kv-cache-dtype fp8"),
+        ("minimax-m3", BLACKWELL, f"-tp 2 --kv-cache-dtype fp8 -ac.indexer_kv_dtype fp8 {text}"),
+        ("kimi-k3", BLACKWELL, "-tp 4 --kv-cache-dtype fp8 --max-num-seqs 64"),
+        ("kimi-linear", HOPPER, "-tp 2 --no-enable-prefix-caching --max-num-seqs 64"),
+    ):
+        yield Deployment(config, card, f"{flags} --enforce-eager")
 
 
 DEPLOYMENTS = [*_recent(), *_formats(), *map(drawn, CONFIGS), *FEATURES]
