@@ -101,7 +101,7 @@ def test_harmless_flags_leave_the_plan_alone(cli, words):
     ("words", "cause"),
     [
         ("--media-io-kwargs.video.backend pynvvideocodec", "decoding video on the card"),
-        ('--additional-config {"enable_cpu_binding":true,"enable_kvpp":true}', "platform's"),
+        ('--additional-config {"enable_cpu_binding":true,"enable_kvpp":true}', "'enable_kvpp'"),
         ("--enable-prompt-embeds", "further inputs"),
         ("--engine vllm-0.35 --release-weight-page-cache", "vllm-0.35 has no flag"),
         ("--engine vllm-0.34 --async-scheduling-depth 3", "vllm-0.34 has no flag"),

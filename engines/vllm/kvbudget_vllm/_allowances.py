@@ -55,7 +55,8 @@ def allowances_of(worker: Worker) -> list[Allowance]:
         "_expert_parallel": settings.enable_eplb or (routed and settings.data_parallel_size > 1),
         "_kernel_flags": kernels != ("auto", "auto")
         or settings.attention_config
-        or settings.kernel_config,
+        or settings.kernel_config
+        or settings.additional_config,
         "_lora": settings.enable_lora,
         "_multimodal": features.model.tower,
         "_offloading": settings.cpu_offload_gb,

@@ -31,6 +31,13 @@ _TUNING = _names(
     enable_jit_warmup enable_rocm_aiter_gemm_warmup enable_rocm_segmented_attn_autotune
     ir_op_priority"""
 )
+_ASCEND_HOST = _names("enable_balance_scheduling enable_cpu_binding recompute_scheduler_enable")
+_ASCEND_KERNELS = _names(
+    """ascend_compilation_config ascend_fusion_config enable_npugraph_ex enable_static_kernel
+    enable_weight_nz_layout multistream_overlap_shared_expert pa_shape_list weight_nz_mode
+    weight_prefetch_config"""
+)
+_UNSIZED = "{} chooses kernels whose workspaces are not sized, so the range is wider."
 _OF_ROCM = ("aiter", "flydsl", "rdna")
 _OF_CUDA = ("b12x", "cutlass", "deep_gemm", "flashinfer", "hpc", "humming", "machete", "marlin")
 _OF_BLACKWELL = ("deep_gemm_mega_moe", "flashinfer_trtllm")
@@ -40,6 +47,10 @@ def allowances(worker: Worker) -> Iterator[Allowance]:
     _, _, settings, features, _ = worker
     yield from _attention(features, settings.attention_config or {})
     _refuse_others("--kernel-config", settings.kernel_config or {}, _TUNING)
+    own = settings.additional_config or {}
+    _refuse_others("--additional-config", own, _ASCEND_HOST | _ASCEND_KERNELS)
+    if own.keys() & _ASCEND_KERNELS and features.card.platform == "ascend":
+        yield Allowance(_UNSIZED.format("--additional-config"), "transient", above_bytes=GiB)
     if settings.moe_backend not in ("auto", "triton") and features.model.has(Experts):
         yield from _experts(features, settings)
     if settings.linear_backend != "auto" and features.weights.quantization:
@@ -54,10 +65,7 @@ def _attention(features: Features, fields: Mapping[str, Any]) -> Iterator[Allowa
             "('use_trtllm_attention' in --attention-config), which is not modelled"
         )
     if fields.keys() - _READ_ELSEWHERE - {"use_fp4_indexer_cache"}:
-        note = (
-            "--attention-config chooses kernels whose workspaces are not sized; the range is wider."
-        )
-        yield Allowance(note, "graphs", above_bytes=512 * MiB)
+        yield Allowance(_UNSIZED.format("--attention-config"), "graphs", above_bytes=512 * MiB)
 
 
 def _refuse_others(flag: str, fields: Mapping[str, Any], known: frozenset[str]) -> None:

@@ -146,6 +146,7 @@ class Settings:
         read_choice(*_LINEAR_KERNELS.split()), "quantized layers' kernels", "auto"
     )
     kernel_config: Mapping[str, Any] | None = setting(read_object, "the same two, as fields")
+    additional_config: Mapping[str, Any] | None = setting(read_object, "a platform's own kernels")
     mamba_backend: str = setting(read_choice("triton", "flashinfer"), "Mamba's decoding", "triton")
     enable_mamba_cache_stochastic_rounding: bool = setting(read_switch, "only checked", False)
     speculative_config: Mapping[str, Any] | None = setting(read_object, "a method, and any draft")

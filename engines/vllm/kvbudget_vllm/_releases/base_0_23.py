@@ -84,7 +84,7 @@ _FLAGS = Options(
         "other weights": """dtype quantization allow-deprecated-quantization/0 hf-overrides revision
             config-format load-format quantization-config hf-config-path""",
         "another implementation": "model-impl=auto worker-cls=auto logits-processors/+ config",
-        "a platform's features": r"additional-config=\{(\W*enable_cpu_binding\W*\w+)?\W*\}",
+        "a platform's features": "additional-config",
         "a task other than generating": """runner=auto|generate convert=auto|none task=auto|generate
             pooler-config~ enable-flash-late-interaction/0~""",
         "further inputs and outputs": r"""max-logprobs=\d{1,3}|1000 enable-prompt-embeds/0
