@@ -4,15 +4,18 @@ import statistics
 
 import pytest
 
-from kvbudget import GiB
+from kvbudget import GiB, MiB
 from kvbudget.models import read_model
 from kvbudget.models._families import FAMILIES
 from tests.planning.deployments.deployment import read_answers
-from tests.planning.deployments.generated import DEPLOYMENTS
+from tests.planning.deployments.generated import DEPLOYMENTS, OWN_CODE
 from tests.planning.deployments.planned import planned
 
 ANSWERS = read_answers()
 STARTED = [each for each in DEPLOYMENTS if ANSWERS.get(each.digest, {}).get("fits")]
+FAILED = [each for each in DEPLOYMENTS if each.digest in ANSWERS and each not in STARTED]
+# One tensor may be given a larger block that was freed, by at most this much.
+SPARE_BYTES = 20 * MiB
 
 
 @pytest.fixture(scope="module")
@@ -28,14 +31,19 @@ def plans(tmp_path_factory):
     return plans_of
 
 
-def test_every_deployment_has_started():
-    assert [each.name for each in DEPLOYMENTS if each not in STARTED] == []
+def test_every_deployment_has_an_answer():
+    assert [each.name for each in DEPLOYMENTS if each.digest not in ANSWERS] == []
     assert len({each.digest for each in STARTED}) >= 150
 
 
 def test_every_family_is_among_them():
     started = {read_model(each.fields).family for each in STARTED}
-    assert [name for name, family in FAMILIES.items() if family not in started] == []
+    assert [name for name, family in FAMILIES.items() if family not in started] == [*OWN_CODE]
+
+
+@pytest.mark.parametrize("deployment", FAILED, ids=lambda each: each.name)
+def test_what_failed_does_not_fit(plans, deployment):
+    assert not plans(deployment)[0].fits
 
 
 @pytest.mark.parametrize("deployment", STARTED, ids=lambda each: each.name)
@@ -52,8 +60,8 @@ def test_blocks_tokens_and_weights(plans, deployment):
         for name in "num_blocks", "kv_tokens":
             assert getattr(written.cache, name) == answer["cache"][name]
     weights = written.memory.weights
-    error = 0.02 if "-sc " in deployment.flags else 0.002 if weights.basis == "exact" else 0.01
-    assert weights.bytes == pytest.approx(answer["memory"]["weights"], rel=error)
+    error = 0.02 if "-sc " in deployment.flags else 0.001 if weights.basis == "exact" else 0.01
+    assert weights.bytes == pytest.approx(answer["memory"]["weights"], rel=error, abs=SPARE_BYTES)
 
 
 def test_a_free_cache_is_near_and_in_range(plans):

@@ -98,7 +98,7 @@ def test_what_no_kernel_serves_is_refused(planned, config, card, settings, cause
         ("deepseek-v4", "h200", {"expert_dtype": None}, "expert_dtype"),
         ("deepseek-v4", "h200", {"vision_n_layers": 24}, "vision tower"),
         ("kimi-linear", "h200", {"dsa_config": {"index_topk": 2048}}, "sparse attention"),
-        ("glm-5", "ascend-910b-64gb", {}, "sparse attention"),
+        ("minimax-m3", "ascend-910b-64gb", {}, "sparse attention"),
         ("kimi-linear", "ascend-910b-64gb", {}, "delta attention"),
         ("qwen3-next", "ascend-310p", {}, "310P"),
     ],
@@ -159,3 +159,32 @@ def test_ascend_0_23_puts_a_state_in_the_keys_half_of_a_page(planned):
     assert plain.block_size == state // (2 * 256 * 2)
     assert plain.block_bytes == 3 * (2 * state + convolution)
     assert (plain.blocks_per_request, caching.blocks_per_request) == (4 + 3, 4 + 6)
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "block", "blocks", "tokens"),
+    [
+        ("qwen3.5", {"tensor_parallel_size": 2}, 640, 1911, 823_942),
+        (
+            "qwen3-next",
+            {"tensor_parallel_size": 4, "enable_prefix_caching": False},
+            384,
+            6371,
+            2_087_649,
+        ),
+        ("glm-5.2", {"tensor_parallel_size": 8}, 128, 6461, 827_008),
+    ],
+)
+def test_ascend_0_35_gives_the_cache_that_its_dry_run_gave(
+    planned, config, settings, block, blocks, tokens
+):
+    fixed = {"kv_cache_memory_bytes": 7 * GiB, "max_model_len": 8192, "enforce_eager": True}
+    cache = planned(config, "ascend-910b-64gb", **fixed, **settings).cache
+    assert (cache.block_size, cache.num_blocks, cache.kv_tokens) == (block, blocks, tokens)
+
+
+@pytest.mark.parametrize(
+    ("card", "remedy"), [("h200", "drop --kv-cache-dtype"), ("b200", "fp8 queries")]
+)
+def test_kimis_fp8_cache_needs_fp8_queries(planned, card, remedy):
+    assert remedy in planned("kimi-linear", card, kv_cache_dtype="fp8").problem

@@ -4,10 +4,10 @@ from typing import Any
 
 import attrs
 
-from kvbudget import Budget
+from kvbudget import Budget, UnsupportedError
 from kvbudget.models import CompressedAttention, DeltaAttention, GatedDeltaNet, Indexer, Mamba2
 from kvbudget_vllm import _quantization, _rules
-from kvbudget_vllm._attention.backend import ANY, Blocks, Layer, only_backend
+from kvbudget_vllm._attention.backend import ANY, Backends, Blocks, Layer, only_backend
 from kvbudget_vllm._batch import smallest_defaults
 from kvbudget_vllm._options import Options
 from kvbudget_vllm._release import Release
@@ -17,10 +17,9 @@ METHODS = {
     "compressed-tensors": _quantization.Method(["compressed-tensors"]),
     "fp8": _quantization.Method(["fp8"]),
 }
-_UNMODELLED: dict[type, str] = {
+UNMODELLED: dict[type, str] = {
     CompressedAttention: "a compressed cache",
     DeltaAttention: "Kimi delta attention",
-    Indexer: "sparse attention",
     Mamba2: "Mamba-2 layers",
 }
 
@@ -31,10 +30,17 @@ def _equal_values(layer: Layer) -> str | None:
 
 _ATTENTION = ANY._replace(name="ascend", blocks=lambda layer: Blocks((128,), exact=True))
 _LATENT = _ATTENTION._replace(name="ascend_mla", latent=True)
+_SPARSE = _LATENT._replace(name="ascend_sfa", sparse=True)
 _ON_310P = only_backend(
     _ATTENTION._replace(head_sizes=range(257), limits=[_equal_values]),
     _LATENT._replace(majors=()),
 )
+
+
+def _order(layer: Layer) -> list[str]:
+    if layer.sparse and not layer.latent:
+        raise UnsupportedError("sparse attention by blocks is not modelled for vllm-ascend")
+    return [(_SPARSE if layer.sparse else _LATENT if layer.latent else _ATTENTION).name]
 
 
 def variables(of_vllm: Options) -> Options:
@@ -66,14 +72,18 @@ def plugged_into(vllm: Release, **changes: Any) -> Release:
         "rule": _rules.additive,
         "extensible": False,
         "reserves_graphs": False,
-        "backends": only_backend(_ATTENTION, _LATENT),
+        "backends": Backends({}, _order).with_rows(_ATTENTION, _LATENT, _SPARSE),
         "block_size": 128,
         "block_size_is_forced": True,
         "quantized_cache": False,
-        "unmodelled_parts": _UNMODELLED,
+        "checkpoints_delta_nets": lambda card, part: False,
+        "unmodelled_parts": UNMODELLED,
     }
     release = attrs.evolve(vllm, **usual | changes)
-    unmodelled = _UNMODELLED | {GatedDeltaNet: "gated delta nets on the 310P"}
+    unmodelled = UNMODELLED | {
+        GatedDeltaNet: "gated delta nets on the 310P",
+        Indexer: "sparse attention on the 310P",
+    }
     return release.vary(
         "310p", backends=_ON_310P, reads_cache_bytes=False, unmodelled_parts=unmodelled
     )

@@ -3,7 +3,7 @@
 import attrs
 
 from kvbudget import GiB, MiB
-from kvbudget.models import GatedDeltaNet, Mamba2, Model
+from kvbudget.models import DeltaAttention, GatedDeltaNet, Indexer, Mamba2, Model
 from kvbudget.planning import Figure
 from kvbudget.planning.toolkit import around, known
 from kvbudget_vllm._features import Features
@@ -23,6 +23,8 @@ def weights(features: Features, nbytes: int, unpadded_bytes: int, padding_bytes:
         return around(
             nbytes, error + 0.005 * nbytes + unpadded_bytes, error + 0.02 * nbytes + padding_bytes
         )
+    if source.model.has(Indexer) or source.model.has(DeltaAttention):  # Their workspaces count.
+        error += nbytes // 500
     if error or padding_bytes or unpadded_bytes:
         return around(nbytes, error + unpadded_bytes, error + padding_bytes)
     return known(nbytes, "exact")
@@ -30,7 +32,7 @@ def weights(features: Features, nbytes: int, unpadded_bytes: int, padding_bytes:
 
 def transient(model: Model, nbytes: int) -> Figure:
     """Kernels' scratch memory is not played, and the start-up logs cover dense text models."""
-    if model.tower or model.has(GatedDeltaNet) or model.has(Mamba2):
+    if model.tower or any(map(model.has, (GatedDeltaNet, Indexer, Mamba2))):
         return around(nbytes, 0.5 * nbytes, 0.5 * nbytes + GiB / 2)
     return around(nbytes, 0.2 * nbytes, 0.15 * nbytes + 128 * MiB)
 

@@ -31,9 +31,9 @@ class ExpertKernel(NamedTuple):
             return shard._replace(workspaces=())
         _, raised, inputs, *_ = shard.matrices[0]
         active = shard.workspaces[1] // max(raised, inputs)
-        rows = active * raised, active * inputs
         if self.keeps == "one":
-            return shard._replace(workspaces=rows)
+            return shard._replace(workspaces=(active * raised, active * inputs))
+        rows = active * shard.matrices[1].inputs, active * inputs  # The gate is fused in.
         kept = (inputs,) if self.keeps == "output" else ()
         return shard._replace(workspaces=kept, temporaries=(*shard.temporaries, *rows))
 

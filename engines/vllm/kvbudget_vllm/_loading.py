@@ -16,7 +16,7 @@ from kvbudget.models import (
     round_up,
 )
 from kvbudget_vllm._hardware import cuda_major
-from kvbudget_vllm._quirks import has_layers, residual_streams
+from kvbudget_vllm._quirks import has_layers, has_rotary_table, residual_streams
 
 if TYPE_CHECKING:
     from kvbudget_vllm._features import Features
@@ -46,7 +46,7 @@ def allocations(features: "Features", layers: range, parameters: Sequence[int]) 
     sizes = as_allocated([*parameters, *_buffers(features, layers)], features.card)
     if features.card.platform not in ("cuda", "rocm"):
         return tuple(sizes)
-    table = features.model.rotary_elements * _FLOAT32_BYTES * features.built.native
+    table = features.model.rotary_elements * _FLOAT32_BYTES * _keeps_angles(features)
     freed = [size for size in (*[table // 2] * 3, table) if size >= _UNSPLIT_BYTES]
     for place, size in enumerate(parameters if freed else ()):
         near = [each for each in freed if 0 <= each - size < _MOST_SPARE_BYTES]
@@ -58,10 +58,15 @@ def allocations(features: "Features", layers: range, parameters: Sequence[int]) 
 def _buffers(features: "Features", layers: range) -> Iterator[int]:
     """The bytes of each, on a rank that holds these layers."""
     model, batch = features.model, features.batch
-    if features.built.native:  # Transformers' classes compute their angles at each step.
-        yield from _rotary_tables(model, features.dtypes.element_bytes)
+    if _keeps_angles(features):
+        yield from _rotary_tables(model, layers, features.dtypes.element_bytes)
     yield from _expanded_projections(features, layers)
-    yield from _latent_workspaces(features)
+    yield shared_workspace(features)
+    tries_cutlass = features.settings.attention_backend in ("auto", "cutlass_mla")
+    if tries_cutlass and _latent_on_blackwell(features):  # Importing it makes its workspace.
+        yield _CUTLASS_WORKSPACE_BYTES
+    if features.card.platform == "ascend" and model.has(Indexer):  # Sines and cosines, repeated.
+        yield from [model.rotary_elements * features.dtypes.element_bytes] * 2
     if features.dtypes.cache.startswith("nvfp4") and "flashinfer" in features.kernels.names:
         # That kernel's output is fp8, for which each layer has a buffer.
         parts = (part for at in layers for part in model.layers[at] if isinstance(part, Attention))
@@ -69,27 +74,27 @@ def _buffers(features: "Features", layers: range) -> Iterator[int]:
         yield from (batch.tokens * part.heads // ranks * part.head_dim for part in parts)
     if model.family_name == "gpt_oss" and features.weights.quantization:
         yield from [_widened_experts(features)] * len(layers)
-    for part in model.parts:
-        if isinstance(part, DeltaAttention):
-            yield _delta_workspace(features, part)
     yield from _sparse_buffers(features, layers)
 
 
-def _latent_workspaces(features: "Features") -> Iterator[int]:
-    model, names = features.model, features.kernels.names
-    part = next((part for part in model.parts if isinstance(part, LatentAttention)), None)
-    shared = _flashmla_workspace(features) if "flashmla_sparse" in names else 0
-    if part and cuda_major(features.card) == 10 and not isinstance(part, CompressedAttention):
-        if features.settings.attention_backend in (
-            "auto",
-            "cutlass_mla",
-        ):  # Importing it makes its workspace.
-            yield _CUTLASS_WORKSPACE_BYTES
+def shared_workspace(features: "Features") -> int:
+    """What layers reserve, as they are made, of the workspace that all kernels share."""
+    parts = features.model.parts
+    sizes = [_delta_workspace(features, part) for part in parts if isinstance(part, DeltaAttention)]
+    if "flashmla_sparse" in features.kernels.names:
+        sizes.append(_flashmla_workspace(features))
+    if part := _latent_on_blackwell(features):
         chosen = (features.settings.attention_config or {}).get("mla_prefill_backend")
         usual = "trtllm_ragged" if part.value_dim == 256 else "flash_attn"
         if str(chosen or usual).lower() in ("trtllm_ragged", "flashinfer"):
-            shared = max(shared, features.variables.vllm_flashinfer_workspace_buffer_size)
-    yield shared
+            sizes.append(features.variables.vllm_flashinfer_workspace_buffer_size)
+    return max(sizes, default=0)
+
+
+def _latent_on_blackwell(features: "Features") -> LatentAttention | None:
+    if cuda_major(features.card) != 10 or features.model.has(CompressedAttention):
+        return None
+    return next((part for part in features.model.parts if isinstance(part, LatentAttention)), None)
 
 
 def _sparse_buffers(features: "Features", layers: range) -> Iterator[int]:
@@ -114,10 +119,16 @@ def _sparse_buffers(features: "Features", layers: range) -> Iterator[int]:
     yield from (_INDEX_BYTES * top_k * (features.decode_rows + 1) for _ in indexers)
 
 
-def _rotary_tables(model: Model, element_bytes: int) -> list[int]:
+def _keeps_angles(features: "Features") -> bool:
+    """Transformers' classes compute them at each step."""
+    return features.built.native and has_rotary_table(features.model)
+
+
+def _rotary_tables(model: Model, layers: range, element_bytes: int) -> list[int]:
     if model.has(CompressedAttention):  # Compressed layers turn at another rate.
         positions = model.config.size("max_position_embeddings")
-        parts = [part for part in model.parts if isinstance(part, CompressedAttention)]
+        held = (part for index in layers for part in model.layers[index])
+        parts = [part for part in held if isinstance(part, CompressedAttention)]
         widths = {part.stride > 1: part.rope_dim for part in parts}
         return [positions * width * _FLOAT32_BYTES for width in widths.values()]
     if model.family_name == "gpt_oss":
@@ -165,7 +176,7 @@ def _delta_workspace(features: "Features", part: DeltaAttention) -> int:
     heads, batch = part.value_heads // features.parallel.split.ranks, features.batch
     states = batch.sequences * heads * part.key_dim * part.value_dim * _FLOAT32_BYTES
     if not (part.full_rank_gate and cuda_major(features.card) in (9, 10, 12)):
-        return states
+        return states * features.settings.caches_prefixes  # Triton's checkpoints.
     # FlashKDA keeps each sequence's final state and a checkpoint, its output, and tiles of scratch.
     tiles = heads * (batch.tokens // _KDA_TILE + batch.sequences)
     output = batch.tokens * heads * part.value_dim * features.dtypes.element_bytes

@@ -15,7 +15,8 @@ class Quirks(NamedTuple):
     becomes of a window on only some layers. With ``own_class_only``, transformers' class cannot
     run the family or has other shapes, and ``transformers_name`` is that class where vLLM
     spells it otherwise. ``state_dtype_field`` gives a recurrent state's dtype, and
-    ``sinks`` may name the fields that give full and windowed layers attention sinks.
+    ``sinks`` may name the fields that give full and windowed layers attention sinks. With
+    ``profiles_context``, latent attention expands a context in the profile run.
     """
 
     ties: bool | None = None
@@ -30,6 +31,7 @@ class Quirks(NamedTuple):
     needs_window: bool = False
     sinks: bool | tuple[str, str] = False
     state_dtype_field: str | None = None
+    profiles_context: bool = True
 
 
 class TowerQuirks(NamedTuple):
@@ -50,6 +52,7 @@ class TowerQuirks(NamedTuple):
 _UNTIED = Quirks(ties=False)
 _OWN_CLASS = Quirks(own_class_only=True)
 _OWN_UNTIED = Quirks(ties=False, own_class_only=True)
+_OWN_LATENT = _OWN_UNTIED._replace(profiles_context=False)
 _DERIVED_HEADS = Quirks(derives_head_size=True)
 _QWEN2 = Quirks(derives_head_size=True, some_windows="refused")
 _QWEN3_5 = Quirks(own_class_only=True, state_dtype_field="mamba_ssm_dtype")
@@ -60,7 +63,7 @@ FAMILIES = {
     "cohere2": Quirks(ties=True, window_extra=1),
     "deepseek_v2": _UNTIED,
     "deepseek_v3": _UNTIED,
-    "deepseek_v32": _OWN_UNTIED,
+    "deepseek_v32": _OWN_LATENT,
     "deepseek_v4": Quirks(ties=False, own_class_only=True, needs_window=True),
     "falcon": Quirks(
         ignores=("ffn_hidden_size",),
@@ -74,13 +77,13 @@ FAMILIES = {
     "glm4": Quirks(refuses_float16=True),
     "glm4_moe": _UNTIED,
     "glm4_moe_lite": _UNTIED,
-    "glm_moe_dsa": _OWN_UNTIED,
+    "glm_moe_dsa": _OWN_LATENT,
     "gpt2": _OWN_CLASS,
     "gpt_oss": Quirks(ties=False, own_class_only=True, sinks=True),
     "granitemoe": _DERIVED_HEADS,
     "granitemoehybrid": Quirks(derives_head_size=True, own_class_only=True),
     "kimi_k2": _OWN_UNTIED,
-    "kimi_linear": _OWN_UNTIED._replace(state_dtype_field="mamba_ssm_dtype"),
+    "kimi_linear": _OWN_LATENT._replace(state_dtype_field="mamba_ssm_dtype"),
     "llama4_text": _OWN_CLASS,
     "mimo": _QWEN2._replace(own_class_only=True),
     "mimo_v2_flash": Quirks(
@@ -173,3 +176,10 @@ def largest_item_tokens(model: Model, settings: Settings) -> int:
 
 def residual_streams(model: Model) -> int:
     return model.config.size("hc_mult") if model.family_name == "deepseek_v4" else 1
+
+
+def has_rotary_table(model: Model) -> bool:
+    """Beside Mamba-2 layers, attention mostly has no positions."""
+    if model.family_name == "granitemoehybrid":
+        return model.config.get("position_embedding_type") == "rope"
+    return model.family_name != "nemotron_h"

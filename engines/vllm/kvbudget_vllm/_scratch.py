@@ -14,9 +14,10 @@ from kvbudget.models import (
     ceil_div,
     round_up,
 )
+from kvbudget_vllm._dtypes import ELEMENT_BYTES
 from kvbudget_vllm._features import Features
 from kvbudget_vllm._hardware import cuda_major
-from kvbudget_vllm._loading import contexts_gathered
+from kvbudget_vllm._loading import contexts_gathered, shared_workspace
 from kvbudget_vllm._startup import Scratch
 
 _FLOAT32_BYTES = _INDEX_BYTES = 4
@@ -24,6 +25,7 @@ _MOST_CONTEXT_TOKENS = 64 * 1024
 _INDEXER_LOGITS_BYTES, _MOST_DECODE_LOGITS_BYTES = 512 * MiB, 2048 * MiB
 _GATHERED_PROMPTS = 4
 _MAMBA_CHUNK, _DELTA_CHUNK = 128, 64
+_INDEXED_BLOCK = 128
 _FLASH_SPLITS = 32
 
 
@@ -43,13 +45,14 @@ def scratch(features: Features, *, spreads_prompts: bool) -> Scratch:
         max((one.warmed for one in each), key=sum),
         max(one.stranded for one in each),
         max(one.context for one in each),
+        shared_workspace(features),
     )
 
 
 def _of_part(features: Features, part: object, prompts: int) -> Scratch:
     tokens, ranks = features.batch.tokens, features.parallel.split.ranks
     column = tokens * features.dtypes.element_bytes
-    if isinstance(part, Indexer) and part.query_rank:
+    if isinstance(part, Indexer) and part.query_rank and features.card.platform != "ascend":
         return _indexer(features, part)
     if isinstance(part, CompressedAttention):
         rows = features.context.length // part.stride * (part.stride > 1) + part.window + tokens
@@ -64,9 +67,14 @@ def _of_part(features: Features, part: object, prompts: int) -> Scratch:
         nbytes = context_tokens(features) * row * features.dtypes.element_bytes
         return Scratch(context=0 if part.top_k else nbytes)
     if isinstance(part, Mamba2):  # Every chunk has a state before and after it is passed on.
-        state = part.heads // ranks * part.head_dim * part.state_size * _FLOAT32_BYTES
-        states = (tokens // _MAMBA_CHUNK + prompts) * state
-        return Scratch(warmed=(states, states), stranded=states)
+        chunks = tokens // _MAMBA_CHUNK + prompts
+        states = chunks * part.heads // ranks * part.head_dim * part.state_size
+        passed = states * ELEMENT_BYTES[features.dtypes.state]
+        return Scratch(warmed=(states * _FLOAT32_BYTES, passed), stranded=passed)
+    if isinstance(part, Attention) and part.top_k and cuda_major(features.card) == 10:
+        # Each of the chosen blocks gives an output of its own, which are then combined.
+        width = part.heads // ranks * part.value_dim
+        return Scratch(warmed=(part.top_k // _INDEXED_BLOCK * width * column,))
     if isinstance(part, GatedDeltaNet):
         return _delta_net(features, part, prompts)
     return Scratch()
@@ -121,7 +129,11 @@ def late_buffers(features: Features) -> Iterator[int]:
         )
     if model.has(CompressedAttention):  # The most compressed layers list all that they have.
         yield 2 * features.batch.tokens * ceil_div(length, 128) * _INDEX_BYTES
-    if any(isinstance(part, Indexer) and part.query_rank for part in model.parts):
+    indexer = next((part for part in model.parts if isinstance(part, Indexer)), None)
+    if indexer and not indexer.query_rank and cuda_major(features.card) == 10:
+        heads = max(1, indexer.heads // features.parallel.split.ranks)
+        yield features.batch.tokens * heads * ceil_div(length, _INDEXED_BLOCK) * _FLOAT32_BYTES
+    elif indexer and indexer.query_rank:
         yield features.decode_rows * ceil_div(length, features.kernels.block_size) * _INDEX_BYTES
 
 
@@ -135,7 +147,8 @@ def in_graphs(features: Features, rows: int) -> int:
 def _split_outputs(features: Features, rows: int) -> int:
     """In a graph, FlashAttention 3 splits every row's context in as many parts as it may."""
     names = features.kernels.names
-    if cuda_major(features.card) != 9 or not any("flash_attn" in name for name in names):
+    splits = cuda_major(features.card) == 9 and not features.dtypes.quantized_cache
+    if not (splits and any("flash_attn" in name for name in names)):
         return 0
     widths = [
         part.heads * (part.value_dim if isinstance(part, Attention) else part.latent_rank)

@@ -1,5 +1,7 @@
 """Playing one rank's start-up on a fake device, and profiling it as a real one would be."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from kvbudget import (
@@ -29,6 +31,7 @@ class Encoding(NamedTuple):
 
 class Scratch(NamedTuple):
     """Kernels share one ``workspace`` with the experts, which grows to the largest request.
+    So much of it was ``loaded`` with the weights.
 
     The profile run takes ``profiled`` for a moment, and the warm-up each of ``warmed`` together.
     It leaves ``stranded`` reserved in pieces too small for the next layer. A step of its own takes
@@ -40,6 +43,7 @@ class Scratch(NamedTuple):
     warmed: tuple[int, ...] = ()
     stranded: int = 0
     context: int = 0
+    loaded: int = 0
 
 
 class Work(NamedTuple):
@@ -50,7 +54,8 @@ class Work(NamedTuple):
     and ``prompt_logits`` in a warm-up that sizes the cache. ``compiled_embedding_bytes`` is set
     where compiling counts towards the peak. Experts work on ``expert_batches`` replicas' tokens at
     once. With speculation, a draft reads ``kept_states`` of each token, and the warm-up verifies
-    ``verified_rows`` of logits. The residual has ``streams``.
+    ``verified_rows`` of logits. The residual has ``streams``. With
+    ``short_prompts``, prompt logits are not taken over a full batch.
     """
 
     allocator: str | None
@@ -72,6 +77,7 @@ class Work(NamedTuple):
     kept_states: int = 0
     verified_rows: int = 0
     streams: int = 1
+    short_prompts: bool = False
     scratch: Scratch = Scratch()
 
 
@@ -148,7 +154,8 @@ class _Rank:
     def _profile_run(self) -> None:
         work, device = self._work, self._device
         columns = max(sum(shard.workspaces) for shard in work.shards) * work.expert_batches
-        device.allocate(max(columns * self._column_bytes, work.scratch.workspace))
+        workspace = max(columns * self._column_bytes, work.scratch.workspace)
+        device.allocate(max(0, workspace - work.scratch.loaded))
         with watch_peaks(device) as warm:
             with held(device, self._encode()):
                 self._batch(work.sampler, (work.scratch.profiled,), work.logits)
@@ -197,9 +204,21 @@ class _Rank:
                 )
 
     def _warm_up(self) -> None:
-        """The step by which an extensible cache is sized. It samples greedily."""
+        """The steps by which an extensible cache is sized. They sample greedily."""
+        work, device = self._work, self._device
+        logits = work.prompt_logits
+        if logits and work.short_prompts:
+            with self._sizing():
+                plain_sampler(device, logits)
+            logits = work.logits
+        with self._sizing():
+            self._batch(plain_sampler, work.scratch.warmed, logits)
+        self._reserved_growth_bytes += work.scratch.stranded
+
+    @contextmanager
+    def _sizing(self) -> Iterator[None]:
         device = self._device
         device.empty_cache()
         reserved = device.reserved()
-        self._batch(plain_sampler, self._work.scratch.warmed, self._work.prompt_logits)
-        self._reserved_growth_bytes = device.reserved() - reserved + self._work.scratch.stranded
+        yield
+        self._reserved_growth_bytes = max(self._reserved_growth_bytes, device.reserved() - reserved)

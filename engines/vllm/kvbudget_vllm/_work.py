@@ -13,7 +13,7 @@ from kvbudget_vllm import _loading, _scratch
 from kvbudget_vllm._features import Features
 from kvbudget_vllm._graphs import compiling_is_charged
 from kvbudget_vllm._hardware import blas_workspace_bytes
-from kvbudget_vllm._quirks import residual_streams
+from kvbudget_vllm._quirks import quirks, residual_streams
 from kvbudget_vllm._release import Release
 from kvbudget_vllm._settings import Settings
 from kvbudget_vllm._startup import Encoding, Work
@@ -30,6 +30,12 @@ def _sorts_of_shard(weights: Weights, split: Split, layers: range) -> tuple[Shar
     return tuple(dict.fromkeys(shares[part] for layer in distinct for part in layer))
 
 
+def _unfused(shard: Shard) -> Shard:
+    """Transformers' attention rotates its queries and keys in several copies."""
+    copies = shard.temporaries[-1:] * 3 if shard.caches else ()
+    return shard._replace(temporaries=shard.temporaries + copies)
+
+
 def describe_work(
     request: Request,
     release: Release,
@@ -43,6 +49,8 @@ def describe_work(
     first, last = layers.start == 0, layers.stop == len(model.layers)
     compiles, warms_up = features.compilation.compiles, features.sizing.extensible
     sorts = request.reuse(_sorts_of_shard, features.weights, split, layers)
+    if not (features.built.native or compiles):
+        sorts = tuple(map(_unfused, sorts))
     rows = vocab_rows(model, split)
     logits = Logits(batch.sequences, rows * split.ranks, split.ranks, element_bytes)
     prompt_rows = min(_PROMPT_LOGPROB_ROWS, batch.tokens, length)
@@ -53,7 +61,7 @@ def describe_work(
     if model.tower and first and not settings.skip_mm_profiling:
         tokens = max(batch.tokens, min(model.tower.item_tokens, length))
         encoding = Encoding(model.tower, tokens, split.tower_ranks)
-    expands = any(shard.context_width for shard in sorts)
+    expands = any(shard.context_width for shard in sorts) and quirks(model).profiles_context
     charged = compiles and first
     charged = charged and compiling_is_charged(features.variables, release, cold=request.cold)
     token_counts = 4 * batch.sequences * model.vocab * (last and release.charges_token_counts)
@@ -78,6 +86,7 @@ def describe_work(
         compiled_embedding_bytes=rows * model.embedding_width * element_bytes if charged else 0,
         expert_batches=split.expert_replicas,
         streams=residual_streams(model),
+        short_prompts=length < batch.tokens,
         scratch=scratch,
     )
     if features.speculation and last:

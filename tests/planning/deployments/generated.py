@@ -8,6 +8,9 @@ from tests.planning.models import CONFIGS
 
 HOPPER, BLACKWELL, AMPERE, DESKTOP = "h200", "b200", "a100-80gb", "rtx-pro-6000"
 
+# Only the Python in their repositories reads these families' configs.
+OWN_CODE = ("mimo",)
+
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 _INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32, "symmetric": True}
 _SCHEMES = {
@@ -76,6 +79,7 @@ def _formats():
 
 def _recent():
     text = "--language-model-only"
+    fp8_queries = "-ac.use_prefill_query_quantization true -ac.mla_prefill_backend TRTLLM_RAGGED"
     yield Deployment("kimi-k3", HOPPER, f"-tp 8 {text}")
     for card in HOPPER, BLACKWELL:
         yield Deployment("deepseek-v4", card, "-tp 4 --kv-cache-dtype fp8 --block-size 256")
@@ -87,16 +91,26 @@ def _recent():
         ("deepseek-v4", HOPPER, "-tp 2 -pp 2 --max-model-len 65536"),
         ("deepseek-v4", BLACKWELL, "-tp 8 -ac.indexer_kv_dtype mxfp4 --max-model-len 8192"),
         ("deepseek-v4", BLACKWELL, "-tp 4 --attention-backend FLASHINFER_MLA_SPARSE_DSV4"),
+        (
+            "deepseek-v4",
+            BLACKWELL,
+            "-tp 4 -ac.backend FLASHINFER_MLA_SPARSE_DSV4 --kv-cache-dtype fp8",
+        ),
         ("glm-5", HOPPER, "-tp 2 --kv-cache-dtype fp8"),
         ("glm-5", BLACKWELL, "-tp 4"),
         ("glm-5", DESKTOP, "-tp 8"),
         ("deepseek-v3.2", BLACKWELL, "-tp 2 --block-size 128"),
         ("minimax-m3", HOPPER, "-tp 8 --kv-cache-dtype fp8"),
         ("minimax-m3", BLACKWELL, f"-tp 2 --kv-cache-dtype fp8 -ac.indexer_kv_dtype fp8 {text}"),
-        ("kimi-k3", BLACKWELL, "-tp 4 --kv-cache-dtype fp8 --max-num-seqs 64"),
+        ("kimi-k3", BLACKWELL, f"-tp 4 --kv-cache-dtype fp8 --max-num-seqs 64 {fp8_queries}"),
         ("kimi-linear", HOPPER, "-tp 2 --no-enable-prefix-caching --max-num-seqs 64"),
     ):
         yield Deployment(config, card, f"{flags} --enforce-eager")
 
 
-DEPLOYMENTS = [*_recent(), *_formats(), *map(drawn, CONFIGS), *FEATURES]
+DEPLOYMENTS = [
+    *_recent(),
+    *_formats(),
+    *(drawn(each) for each in CONFIGS if each not in OWN_CODE),
+    *FEATURES,
+]

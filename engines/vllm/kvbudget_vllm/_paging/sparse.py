@@ -39,7 +39,9 @@ def _index_dtype(model: Model, settings: Settings, variables: Variables, card: C
     """The first that the card and the model take is the default."""
     indexer = next(part for part in model.parts if isinstance(part, Indexer))
     blackwell = cuda_major(card) == 10
-    if indexer.query_rank is None:
+    if card.platform == "ascend":
+        taken = ["bf16"]
+    elif indexer.query_rank is None:
         has_fp8 = card.platform != "cuda" or assumed_capability(card) >= (8, 9)
         taken = ["bf16", *FP8 * has_fp8, *["nvfp4"] * blackwell]
     elif indexer.stride > 1 and card.architecture == "gfx950" and variables.vllm_rocm_use_aiter:

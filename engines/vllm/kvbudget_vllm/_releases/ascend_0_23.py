@@ -1,6 +1,7 @@
 """vllm-ascend 0.23, the stable release. It runs vLLM 0.23's older model runner."""
 
 from kvbudget import Budget
+from kvbudget.models import Indexer
 from kvbudget.planning.toolkit import Usage
 from kvbudget_vllm import _ascend, _rules
 from kvbudget_vllm._features import Features
@@ -37,5 +38,6 @@ RELEASE = _ascend.plugged_into(
     name="vllm-ascend-0.23",
     variables=_VARIABLES,
     states_fill_keys=True,
+    unmodelled_parts=_ascend.UNMODELLED | {Indexer: "sparse attention"},
     refusals=(*base_0_23.RELEASE.refusals, _graphs_can_be_captured),
 ).vary("310p", rule=_on_310p)

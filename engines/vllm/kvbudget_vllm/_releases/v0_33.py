@@ -4,7 +4,7 @@ import attrs
 
 from kvbudget.cards import Card
 from kvbudget.models import DeltaAttention, GatedDeltaNet
-from kvbudget_vllm import _refusals, _rules
+from kvbudget_vllm import _refusals, _rules, _sparse_faults
 from kvbudget_vllm._attention import rocm
 from kvbudget_vllm._batch import overlapped_batches
 from kvbudget_vllm._hardware import assumed_capability
@@ -111,6 +111,8 @@ def _card_sampler(card: Card, variables: Variables) -> Sampler | None:
 
 def _has_checkpointing_prefill(card: Card, part: GatedDeltaNet) -> bool:
     served = part.key_dim == part.value_dim == 128
+    if isinstance(part, DeltaAttention) and card.platform == "rocm":
+        return served and part.full_rank_gate and card.architecture == "gfx950"
     served &= part.full_rank_gate if isinstance(part, DeltaAttention) else True
     return served and card.platform == "cuda" and assumed_capability(card)[0] in (9, 10, 12)
 
@@ -142,6 +144,8 @@ RELEASE = (
         faults=[
             _refusals.checkpoint_has_its_draft,
             _refusals.indexer_has_kernels,
+            _sparse_faults.kimi_prefills_in_fp8,
+            _sparse_faults.packed_blocks_hold_whole_tokens,
             _refusals.experts_take_the_dtype,
         ],
         implementations=base_0_23.RELEASE.implementations.revised(

@@ -2,6 +2,8 @@
 
 import attrs
 
+from kvbudget.cards import Card
+from kvbudget.models import DeltaAttention, GatedDeltaNet
 from kvbudget_vllm import _refusals
 from kvbudget_vllm._attention import cuda
 from kvbudget_vllm._attention.backend import Blocks, Layer
@@ -43,6 +45,13 @@ def _flashinfer_blocks(layer: Layer) -> Blocks:
     return Blocks((16, 32, 64), exact=True) if small else cuda.flashinfer_blocks(layer)
 
 
+def _checkpoints(card: Card, part: GatedDeltaNet) -> bool:
+    """Triton's kernels now save states too, but not those that ROCm has for Kimi K3."""
+    if isinstance(part, DeltaAttention) and part.full_rank_gate and card.platform == "rocm":
+        return v0_34.RELEASE.checkpoints_delta_nets(card, part)
+    return True
+
+
 _BACKENDS = v0_34.RELEASE.backends.with_rows(
     *cuda.flash_family(cuda.flash_attention(wide_kernel=False)),
     cuda.FLASHINFER._replace(image_prefix=_image_prefix, blocks=_flashinfer_blocks),
@@ -63,7 +72,7 @@ RELEASE = attrs.evolve(
     fuses_hopper_experts=True,
     backends=_BACKENDS,
     backends_share_a_preference=True,
-    checkpoints_delta_nets=lambda card, part: True,
+    checkpoints_delta_nets=_checkpoints,
     aligns_all_stages=True,
     drafts_apart=True,
 ).vary("cuda", uncompiled_families=v0_33.UNCOMPILED | {"qwen3_5_moe_text", "qwen3_5_text"})
