@@ -29,8 +29,6 @@ _BY_SUBJECT = {"communicators": "communicator_bytes", "all-reduce buffers": "mul
 _AFTER_BASELINE = "library_bytes", "stack_bytes", "collective_bytes", "host_bytes"
 _FIXED = "graph_base_bytes"  # The logs cannot tell it from the term for each layer.
 _PRINTED_GIB = 0.005
-# A neighbouring release stands in for most logs, and has other activations than theirs had.
-_OTHER_RELEASE_WEIGHT = 0.25
 
 
 class Row(NamedTuple):
@@ -105,17 +103,18 @@ def _rows(log, kept):
         yield row("graphs", logged["graph_gib"], emulated, {"graph_layer_bytes": records})
 
 
-def fit(rows):
+def fit(rows, zero=()):
     """Least absolute errors, by reweighted least squares from no first guess."""
-    keys = sorted({key for row in rows for key in row.terms})
+    keys = sorted({key for row in rows for key in row.terms} - set(zero))
     terms = np.array([[row.terms.get(key, 0) for key in keys] for row in rows])
     wanted = np.array([row.logged + row.slip - row.bare for row in rows])
-    trust = np.array([1 if is_own_release(row.log) else _OTHER_RELEASE_WEIGHT for row in rows])
-    weights = trust**0.5
+    weights = np.ones(len(rows))
     for _ in range(200):
         values = np.linalg.lstsq(terms * weights[:, None], wanted * weights)[0]
-        weights = (trust / np.maximum(abs(terms @ values - wanted), _PRINTED_GIB)) ** 0.5
-    return dict(zip(keys, np.maximum(values, 0), strict=True))
+        weights = np.maximum(abs(terms @ values - wanted), _PRINTED_GIB) ** -0.5
+    if values.min() < 0:
+        return fit(rows, [*zero, keys[values.argmin()]])
+    return dict(zip(keys, values, strict=True)) | dict.fromkeys(zero, 0)
 
 
 def _keep_runs(logs, folder):

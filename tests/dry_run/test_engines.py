@@ -69,7 +69,13 @@ def start(session, folder, *args, **options):
 def test_plan_takes_the_saved_profile(session, tmp_path):
     files = {"save": tmp_path / "profile.json", "snapshot": tmp_path / "history.pickle"}
     started = start(session, QWEN3_8B, *SHORT, **files)
-    planned = plan(QWEN3_8B, "h100-80gb", max_model_len=2048, max_num_seqs=16, profile=Profile.load(files["save"]))
+    planned = plan(
+        QWEN3_8B,
+        "h100-80gb",
+        max_model_len=2048,
+        max_num_seqs=16,
+        profile=Profile.load(files["save"]),
+    )
     assert planned.memory.weights.bytes == started.memory.weights.bytes
     assert abs(planned.memory.kv_cache.bytes - started.memory.kv_cache.bytes) < GiB / 2
     history = pickle.loads(files["snapshot"].read_bytes())

@@ -66,10 +66,11 @@ class Remark(NamedTuple):
     """Where a simulation departed from a real card.
 
     It read a ``value`` that it did not know, took a ``size`` for zero, or left out a kernel's own
-    ``scratch`` memory. A ``library`` failed to load, or an operator was ``missing``.
+    ``scratch`` memory. It worked out a kernel's ``workspace`` from shapes. A ``library`` failed to
+    load, or an operator was ``missing``.
     """
 
-    kind: Literal["value", "size", "scratch", "library", "missing", "other"]
+    kind: Literal["value", "size", "scratch", "workspace", "library", "missing", "other"]
     subject: str
 
 

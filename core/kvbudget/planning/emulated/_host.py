@@ -22,6 +22,7 @@ _REMARKS = {
     "value": ("Unknown values were read as 0, or as 1 if floats, in {}.", 32 * MiB),
     "size": ("Sizes that only compiled code knows were read as 0: {}.", 256 * MiB),
     "scratch": ("What these kernels allocate for themselves is not counted: {}.", GiB),
+    "workspace": ("These kernels' workspaces were worked out from shapes: {}.", 256 * MiB),
     "library": ("The engine may have chosen other kernels, as these did not load: {}.", GiB),
     "other": ("{}.", 32 * MiB),
 }

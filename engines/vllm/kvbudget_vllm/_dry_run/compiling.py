@@ -13,11 +13,14 @@ from vllm.config import CompilationMode
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.platforms import current_platform
 
-from kvbudget.planning import Assumption
+from kvbudget.planning import Assumption, Figure
 from kvbudget.planning.emulated import Host, Meter
+from kvbudget.planning.toolkit import around
 
 # In the logs of compiled starts, the peak is up to this many hidden states below an eager one's.
 _FUSED_HIDDEN_STATES = 3
+# A gated MLP keeps about so many alive. The overheads cover the pool of graphs of the usual size.
+_POOL_HIDDEN_STATES, _USUAL_GRAPH_TOKENS = 12, 512
 
 
 class GraphSizes(NamedTuple):
@@ -38,6 +41,15 @@ class GraphSizes(NamedTuple):
         mixed = len(self.tokens) * (mode.mixed_mode().name != "NONE")
         whole = mixed + len(decoding) * mode.separate_routine()
         return int(whole * (2 if config.lora_config else 1))  # With adapters and without.
+
+    def piecewise_pool(self, config: Any) -> Figure:
+        """Compiling cuts a model into the pieces, so here there are none to capture."""
+        compilation, model = config.compilation_config, config.model_config
+        is_cut = compilation.mode != CompilationMode.NONE
+        is_cut = is_cut and compilation.cudagraph_mode.mixed_mode().name == "PIECEWISE"
+        tokens = max(0, max(self.tokens, default=0) - _USUAL_GRAPH_TOKENS) * is_cut
+        nbytes = _POOL_HIDDEN_STATES * tokens * model.get_hidden_size() * model.dtype.itemsize
+        return around(nbytes, nbytes / 2, nbytes / 2)
 
 
 def _query_length(config: Any) -> int:

@@ -12,6 +12,7 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 from kvbudget.planning import Assumption, Figure
 from kvbudget.planning.emulated import Host, Job, Meter
 from kvbudget.planning.toolkit import (
+    added,
     around,
     estimate_communicator,
     estimate_graphs,
@@ -179,7 +180,8 @@ class Stage:
 
     def _graphs_estimate(self) -> Any:
         count = self._graphs.count(self._config)
-        return estimate_graphs(self._host.card, graphs=count, layers=self._layers(), sequences=0)
+        records = estimate_graphs(self._host.card, graphs=count, layers=self._layers(), sequences=0)
+        return added(records, self._graphs.piecewise_pool(self._config))
 
     def _estimate_graphs(self, estimate: Callable[[], int]) -> int:
         """vLLM captures some graphs and extrapolates. A release that captures none charges none."""

@@ -6,13 +6,13 @@ import torch
 
 from kvbudget.planning.emulated import Simulation
 from kvbudget_fake._emulation.distributed import symmetric_memory
-from kvbudget_fake._simulating.nvidia import attention, compiled_late, deep_gemm
+from kvbudget_fake._simulating.nvidia import attention, compiled_late, deep_gemm, experts
 
 _MULTICAST_ADDRESS = 3 << 59
 
 
 def install(simulation: Simulation) -> None:
-    for part in attention, deep_gemm, compiled_late:
+    for part in attention, deep_gemm, compiled_late, experts:
         part.install(simulation)
 
 

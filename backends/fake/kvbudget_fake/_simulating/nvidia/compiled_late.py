@@ -18,7 +18,6 @@ from kvbudget_fake._device.notices import unsupported
 
 _UNBUILT = Path("/never-built")
 _SIZE = re.compile(r"(size|bytes)\w*$")
-_ALLOCATES_FOR_ITSELF = re.compile(r"moe\w*\.(\w+\.)*(run_moe|trtllm_\w*moe)")
 
 
 class Kernel(int):
@@ -59,12 +58,14 @@ def _no_cubin_loader(module: Any) -> None:
     module.setup_cubin_loader = _nothing
 
 
+def _no_cudnn_graphs(module: Any) -> None:
+    module.prepare_cudnn_batch_prefill = Kernel("flashinfer.cudnn.prefill")
+
+
 def _flashinfer(simulation: Simulation) -> None:
     def called(name: str) -> None:
         if _SIZE.search(name):
             simulation.remark(Remark("size", name))
-        elif _ALLOCATES_FOR_ITSELF.search(name):
-            simulation.remark(Remark("scratch", name))
 
     def generator(name: str) -> Callable[..., Any]:
         module = Kernel(f"flashinfer.{name.removeprefix('gen_')}", called)
@@ -89,6 +90,7 @@ def _flashinfer(simulation: Simulation) -> None:
     vars(cubins).update(get_cubin_dir=lambda: ".")
     simulation.on_import("flashinfer.jit.core", skip_builds)
     simulation.on_import("flashinfer.jit.cubin_loader", _no_cubin_loader)
+    simulation.on_import("flashinfer.cudnn.prefill", _no_cudnn_graphs)
     simulation.on_import("flashinfer", skip_sources)
 
 
@@ -102,7 +104,7 @@ class _CuteCompiler:
 
 class _CuteTensor:
     def __init__(self, tensor: torch.Tensor, *_: object, **__: object) -> None:
-        self.shape = tuple(tensor.shape)
+        self.shape = tuple(getattr(tensor, "shape", ()))  # It may only offer DLPack.
 
     def __getattr__(self, name: str) -> Callable[..., Self]:
         return lambda *_, **__: self
@@ -110,6 +112,14 @@ class _CuteTensor:
 
 def _cute(cute: Any) -> None:
     cute.compile, cute.runtime.from_dlpack = _CuteCompiler(), _CuteTensor
+
+
+def _cute_hardware(module: Any) -> None:
+    def clusters(_self: object, size: int, *_: object, **__: object) -> int:
+        return int(torch.cuda.get_device_properties(0).multi_processor_count // size)
+
+    module.HardwareInfo.__init__, module.HardwareInfo.get_max_active_clusters = _nothing, clusters
+    module.HardwareInfo.get_device_multiprocessor_count = lambda own: clusters(own, 1)
 
 
 def _tilelang(tilelang: Any) -> None:
@@ -184,6 +194,7 @@ def install(simulation: Simulation) -> None:
     simulation.on_import("vllm.third_party.fmha_sm100._jit_cache", _minimax_attention)
     os.environ["HUMMING_DISABLE_PARALLEL_BUILD"] = "1"
     simulation.on_import("cutlass.cute", _cute)
+    simulation.on_import("cutlass.utils.hardware_info", _cute_hardware)
     simulation.on_import("tilelang", _tilelang)
     simulation.on_import("humming.utils.device", _humming_device)
     simulation.on_import("humming.ops", _humming_kernels)
