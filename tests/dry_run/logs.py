@@ -118,7 +118,7 @@ def with_processor(shared, model, folder):
 def engine_for(log):
     """Of the releases that the tests build, give the nearest to the log's; None if none serves."""
     if log.card.platform == "ascend":
-        return "vllm-ascend-0.35.0rc1"
+        return f"vllm-ascend-{'0.21.0rc1' if log.release < (0, 30) else '0.30.0rc2'}"
     if log.card.platform != "cuda" or log.release < (0, 17) or "--speculative-config" in log.args:
         return None
     return f"vllm-0.{19 if log.release < (0, 23) else 32 if log.release < (0, 33) else 36}.0"
@@ -135,7 +135,7 @@ def variables_for(log):
         return variables
     if figures.get("runner") == "V1" and log.release >= (0, 23):
         variables["VLLM_USE_V2_MODEL_RUNNER"] = "0"
-    if (charged := figures.get("graphs_charged")) is not None and "--enforce-eager" not in log.args:
+    if log.card.platform == "cuda" and (charged := figures.get("graphs_charged")) is not None and "--enforce-eager" not in log.args:
         variables["VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS"] = str(int(charged))
     if log.release >= (0, 33):  # Up to 0.35, the peak of compiling is charged.
         variables["VLLM_USE_AOT_COMPILE"] = "0"

@@ -1,9 +1,9 @@
-"""Standing in for torch.compile, which would take minutes, and for all but the largest graphs."""
+"""Standing in for torch.compile, which would take minutes."""
 
 import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from vllm import envs
@@ -13,68 +13,11 @@ from vllm.config import CompilationMode
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.platforms import current_platform
 
-from kvbudget.planning import Assumption, Figure
+from kvbudget.planning import Assumption
 from kvbudget.planning.emulated import Host, Meter
-from kvbudget.planning.toolkit import around
 
 # In the logs of compiled starts, the peak is up to this many hidden states below an eager one's.
 _FUSED_HIDDEN_STATES = 3
-# A gated MLP keeps about so many alive. The overheads cover the pool of graphs of the usual size.
-_POOL_HIDDEN_STATES, _USUAL_GRAPH_TOKENS = 12, 512
-
-
-class GraphSizes(NamedTuple):
-    """The sizes that vLLM meant to capture: in tokens, and for decoding in requests."""
-
-    tokens: list[int]
-    requests: list[int]
-
-    def count(self, config: Any) -> int:
-        """Count the graphs, once the attention backends have settled which kinds there are."""
-        mode, sequences = (
-            config.compilation_config.cudagraph_mode,
-            config.scheduler_config.max_num_seqs,
-        )
-        decoding = self.requests or [
-            n for n in self.tokens if n <= sequences * _query_length(config)
-        ]
-        mixed = len(self.tokens) * (mode.mixed_mode().name != "NONE")
-        whole = mixed + len(decoding) * mode.separate_routine()
-        return int(whole * (2 if config.lora_config else 1))  # With adapters and without.
-
-    def piecewise_pool(self, config: Any) -> Figure:
-        """Compiling cuts a model into the pieces, so here there are none to capture."""
-        compilation, model = config.compilation_config, config.model_config
-        is_cut = compilation.mode != CompilationMode.NONE
-        is_cut = is_cut and compilation.cudagraph_mode.mixed_mode().name == "PIECEWISE"
-        tokens = max(0, max(self.tokens, default=0) - _USUAL_GRAPH_TOKENS) * is_cut
-        nbytes = _POOL_HIDDEN_STATES * tokens * model.get_hidden_size() * model.dtype.itemsize
-        return around(nbytes, nbytes / 2, nbytes / 2)
-
-
-def _query_length(config: Any) -> int:
-    speculation = config.speculative_config
-    return 1 + (speculation.num_speculative_tokens or 0) if speculation else 1
-
-
-def graph_sizes(config: Any) -> GraphSizes:
-    compilation = config.compilation_config
-    tokens = getattr(compilation, "prefill_cudagraph_capture_token_sizes", None)
-    requests = getattr(compilation, "decode_cudagraph_capture_request_sizes", None)
-    return GraphSizes(
-        list(tokens or compilation.cudagraph_capture_sizes or ()), list(requests or ())
-    )
-
-
-def keep_largest_graphs(config: Any) -> None:
-    """They set the size of the graphs' pool. The others would cost mostly time here."""
-    compilation = config.compilation_config
-    sequences = config.scheduler_config.max_num_seqs
-    for name, listed in vars(compilation).items():
-        if "cudagraph_capture" in name and type(listed) is list and listed:
-            limit = sequences * (1 if "request" in name else _query_length(config))
-            decoding = [each for each in listed if each <= limit]
-            listed[:] = sorted({max(listed), *decoding[-1:]})
 
 
 class Compiler:

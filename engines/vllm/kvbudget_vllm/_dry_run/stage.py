@@ -12,14 +12,13 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 from kvbudget.planning import Assumption, Figure
 from kvbudget.planning.emulated import Host, Job, Meter
 from kvbudget.planning.toolkit import (
-    added,
     around,
     estimate_communicator,
-    estimate_graphs,
     estimate_multicast,
     estimate_non_torch,
 )
-from kvbudget_vllm._dry_run.compiling import Compiler, GraphSizes, graph_sizes, keep_largest_graphs
+from kvbudget_vllm._dry_run.compiling import Compiler
+from kvbudget_vllm._dry_run.graphs import Graphs
 from kvbudget_vllm._dry_run.weights import use_dummy_weights
 from kvbudget_vllm._estimates import hccl_buffers
 
@@ -54,14 +53,14 @@ class Report(NamedTuple):
 class Stage:
     def __init__(self, host: Host, job: Job, config: Any) -> None:
         self._host, self._job, self._config = host, job, config
-        self._graphs = GraphSizes([], [])
         self._worker: Any = None
         self._available_bytes: int | None = None
-        self._communicators = self._graph_bytes = self._expected_graph_bytes = 0
-        self._has_multicast = self._is_estimating = self._charges_graphs = False
+        self._communicators = 0
+        self._has_multicast = False
         if job.snapshot:
             host.simulation.record_history()
         self._meter = Meter(host)
+        self._graphs = Graphs(host, config, self._meter)
         host.simulation.on_communicator(self._add_communicator)
         use_dummy_weights(host, config)
         Compiler(host, config, self._meter, cold=job.cold).on_compile = self._compiled
@@ -84,9 +83,6 @@ class Stage:
         WorkerWrapperBase.init_device = and_mark
         self._host.begin("device")
         start_worker()
-        self._graphs = graph_sizes(self._config)
-        if not self._job.all_graphs:  # Only now, since loading a drafter checks them again.
-            keep_largest_graphs(self._config)
         self._meter.loaded(getattr(self._runner, "model_memory_usage", None))
         parallel = self._config.parallel_config
         ranks = parallel.world_size * parallel.data_parallel_size
@@ -97,8 +93,7 @@ class Stage:
             self._meter.take(
                 "FlashInfer's exchange between experts", _exchange_buffers(self._config)
             )
-        self._wrap("profile_cudagraph_memory", self._estimate_graphs)
-        self._wrap("capture_model", self._capture_graphs)
+        self._graphs.watch(self._runner, all_sizes=self._job.all_graphs)
 
     def call(self, method: object, run: Callable[[], Any]) -> Any:
         """Run one of the worker's methods."""
@@ -120,9 +115,7 @@ class Stage:
         if (cache := getattr(self._runner, "extensible_kv_cache", None)) is not None:
             growth = getattr(cache, "torch_reserve_growth_bytes", 0)
             self._meter.raise_transient(max(cache.reserved_headroom_bytes, growth))
-        if self._charges_graphs and not self._graph_bytes:  # It stopped before it captured them.
-            self._meter.expect("captured graphs", self._graphs_estimate())
-            self._graph_bytes = self._expected_graph_bytes
+        graph_bytes = self._graphs.settle()
         self._meter.finished(started=started)
         models: list[Any] = [getattr(self._runner, "model", None)] if started else []
         parameters = [
@@ -143,9 +136,9 @@ class Stage:
             tensor_bytes=_storage_bytes(getattr(self._runner, "kv_caches", ()))
             if cache is None
             else None,
-            graph_bytes=self._graph_bytes,
+            graph_bytes=graph_bytes,
             charges_unused=hasattr(self._worker, "total_consumed"),
-            charges_graphs=self._charges_graphs or cache is not None,
+            charges_graphs=self._graphs.charged or cache is not None,
             backends=[each.__name__ for each in backends],
             assumptions=(*self._meter.assumptions(), *self._host.assumptions()),
             history=self._host.simulation.history() if self._job.snapshot else None,
@@ -157,10 +150,6 @@ class Stage:
 
     def _layers(self) -> int:
         return int(self._config.model_config.get_num_layers(self._config.parallel_config))
-
-    def _wrap(self, name: str, wrapper: Callable[[Callable[[], Any]], Any]) -> None:
-        if method := getattr(self._runner, name, None):
-            setattr(self._runner, name, lambda *a, **k: wrapper(lambda: method(*a, **k)))
 
     def _add_communicator(self) -> None:
         self._meter.take(
@@ -177,32 +166,6 @@ class Stage:
         if card.overheads.multicast_bytes and ranks > 1 and not self._has_multicast:
             self._has_multicast = True
             self._meter.take("all-reduce buffers", estimate_multicast(card, _all_reduce_buffers()))
-
-    def _graphs_estimate(self) -> Any:
-        count = self._graphs.count(self._config)
-        records = estimate_graphs(self._host.card, graphs=count, layers=self._layers(), sequences=0)
-        return added(records, self._graphs.piecewise_pool(self._config))
-
-    def _estimate_graphs(self, estimate: Callable[[], int]) -> int:
-        """vLLM captures some graphs and extrapolates. A release that captures none charges none."""
-        self._meter.profiled()
-        device = self._host.simulation.device
-        released, self._is_estimating = device.allocator_stats().released_bytes, True
-        nbytes = estimate()
-        self._is_estimating = False
-        if device.allocator_stats().released_bytes == released:
-            return nbytes
-        self._charges_graphs = getattr(envs, "VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS", True)
-        self._expected_graph_bytes = int(nbytes + self._graphs_estimate().bytes)
-        return self._expected_graph_bytes
-
-    def _capture_graphs(self, capture: Callable[[], int | None]) -> int | None:
-        nbytes = capture()
-        if self._is_estimating:
-            return nbytes
-        self._meter.take("captured graphs", estimate := self._graphs_estimate())
-        self._graph_bytes = max(self._graph_bytes, (nbytes or 0) + estimate.bytes)
-        return nbytes if nbytes is None else int(nbytes + estimate.bytes)
 
 
 def _all_reduce_buffers() -> int:
