@@ -135,7 +135,11 @@ def variables_for(log):
         return variables
     if figures.get("runner") == "V1" and log.release >= (0, 23):
         variables["VLLM_USE_V2_MODEL_RUNNER"] = "0"
-    if log.card.platform == "cuda" and (charged := figures.get("graphs_charged")) is not None and "--enforce-eager" not in log.args:
+    if (
+        log.card.platform == "cuda"
+        and (charged := figures.get("graphs_charged")) is not None
+        and "--enforce-eager" not in log.args
+    ):
         variables["VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS"] = str(int(charged))
     if log.release >= (0, 33):  # Up to 0.35, the peak of compiling is charged.
         variables["VLLM_USE_AOT_COMPILE"] = "0"

@@ -101,7 +101,7 @@ def test_two_runs_build_one_environment_which_is_kept_until_removed(machine):
 
     *_, pid, folder = wait_for(second, "hanging in").split()
     assert "is using" in machine.command("--remove-engine", "toy-1.0.1").communicate()[1]
-    second.send_signal(signal.SIGINT)
+    second.terminate()
     assert "Traceback" not in second.communicate()[1]
     assert not psutil.pid_exists(int(pid))
     assert not Path(folder).exists()

@@ -2,6 +2,7 @@
 
 import argparse
 import shutil
+import signal
 import sys
 import time
 from collections.abc import Sequence
@@ -70,7 +71,12 @@ def main(new_parser: NewParser, words: Sequence[str]) -> int:
         finally:
             progress.clear()
 
-    return line.answer(ask)
+    # A job that is cancelled cleans up as it does after Ctrl-C.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return line.answer(ask)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def _show_log(line: str) -> None:

@@ -24,10 +24,14 @@ class ModelFolder:
 
 @attrs.frozen(kw_only=True)
 class Job:
-    """One start-up. ``args`` are the engine's flags, and the rest is as for ``dry_run``."""
+    """One start-up. ``args`` are the engine's flags, and the rest is as for ``dry_run``.
+
+    Paths among the flags are relative to ``working_folder``, which is not the engine's.
+    """
 
     model: str
     args: Sequence[str]
+    working_folder: str
     offline: bool
     cold: bool
     advice: bool

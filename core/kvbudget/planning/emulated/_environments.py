@@ -5,8 +5,10 @@ import importlib.metadata
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
+import tempfile
 import venv
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -91,9 +93,13 @@ class Installer:
     def install(
         self, *requirements: str, alone: bool = False, variables: Mapping[str, str] | None = None
     ) -> None:
-        """``alone`` leaves out their dependencies. ``variables`` are for a build from source."""
+        """``alone`` leaves out their dependencies.
+
+        With ``variables``, a build from source gets those, and only the tools that are installed.
+        """
         options = ["--no-compile", "--no-warn-conflicts", "--no-warn-script-location"]
         options += ["--prefer-binary", "--progress-bar=off", *["--no-deps"] * alone]
+        options += ["--no-build-isolation"] * bool(variables)
         python = str(self._folder / "bin" / "python")
         for line in _pip(python, "install", *options, *requirements, more=variables):
             if step := _STEP.match(line):
@@ -138,22 +144,27 @@ def _pip(python: str, *arguments: str, more: Mapping[str, str] | None = None) ->
     last: deque[str] = deque(maxlen=200)
     # pip's own --python does the same, but in a second process, which could outlive this one.
     pip = str(importlib.metadata.distribution("pip").locate_file("pip/__pip-runner__.py"))
-    with subprocess.Popen(
-        [python, "-u", pip, *arguments, "--no-input", "--disable-pip-version-check"],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        env=variables | overridden | dict(more or {}),
-        text=True,
-        errors="replace",
-        preexec_fn=end_with_parent,
-    ) as process:
+    # A pip that is killed leaves gigabytes in its temporary folder, so it gets one of ours.
+    with (
+        tempfile.TemporaryDirectory(prefix="kvbudget-") as scratch,
+        subprocess.Popen(
+            [python, "-u", pip, *arguments, "--no-input", "--disable-pip-version-check"],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=variables | overridden | {"TMPDIR": scratch} | dict(more or {}),
+            text=True,
+            errors="replace",
+            preexec_fn=end_with_parent,
+            start_new_session=True,
+        ) as process,
+    ):
         try:
             for line in process.stdout or ():
                 last.append(line.strip())
                 yield line
         except BaseException:
-            process.kill()
+            os.killpg(process.pid, signal.SIGKILL)
             raise
     if process.returncode:
         errors = [line[:300] for line in last if line.lower().startswith("error")] or [*last][-1:]

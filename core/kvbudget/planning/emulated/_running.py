@@ -145,6 +145,7 @@ def _converse(order: Order, process: EngineProcess, models: ModelStore, *, last:
     job = Job(
         model=order.model,
         args=order.args,
+        working_folder=str(Path.cwd()),
         offline=order.offline,
         cold=order.cold,
         advice=order.advice,

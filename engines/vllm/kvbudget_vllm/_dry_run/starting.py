@@ -3,7 +3,7 @@
 import gc
 import logging
 import traceback
-from contextlib import suppress
+from contextlib import chdir, suppress
 from typing import Any
 
 from vllm.v1.engine.core import EngineCore
@@ -30,7 +30,8 @@ def start(host: Host, job: Job) -> Verdict:
     pipeline = None
     try:
         host.begin("flags")
-        flags = configuring.read_flags(job)
+        with chdir(job.working_folder):  # --config names a file.
+            flags = configuring.read_flags(job)
         host.begin("config")
         outcome.config, outcome.cards = configuring.make_config(host, job, flags, outcome.warnings)
         # What exists by now holds none of a card's memory, so no collection need look at it again.
