@@ -24,10 +24,14 @@ class ModelFolder:
 
 @attrs.frozen(kw_only=True)
 class Job:
-    """One start-up. ``args`` are the engine's flags, and the rest is as for ``dry_run``."""
+    """One start-up. ``args`` are the engine's flags, and the rest is as for ``dry_run``.
+
+    Paths among the flags are relative to ``working_folder``, which is not the engine's.
+    """
 
     model: str
     args: Sequence[str]
+    working_folder: str
     offline: bool
     cold: bool
     advice: bool
@@ -66,10 +70,11 @@ class Remark(NamedTuple):
     """Where a simulation departed from a real card.
 
     It read a ``value`` that it did not know, took a ``size`` for zero, or left out a kernel's own
-    ``scratch`` memory. A ``library`` failed to load, or an operator was ``missing``.
+    ``scratch`` memory. It worked out a kernel's ``workspace`` from shapes. A ``library`` failed to
+    load, or an operator was ``missing``.
     """
 
-    kind: Literal["value", "size", "scratch", "library", "missing", "other"]
+    kind: Literal["value", "size", "scratch", "workspace", "library", "missing", "other"]
     subject: str
 
 
