@@ -76,8 +76,14 @@ class Quantization:
     cache_scales_per_head: bool = False
     anonymous: bool = False
     unknown: str | None = None
+    _found: dict[tuple[int | None, str], Format | None] = attrs.field(init=False, factory=dict)
 
     def format_of(self, layer: int | None, name: str) -> Format | None:
+        if (layer, name) not in self._found:
+            self._found[layer, name] = self._match(layer, name)
+        return self._found[layer, name]
+
+    def _match(self, layer: int | None, name: str) -> Format | None:
         for modules, chosen in self.rules:
             if modules.holds(layer, name):
                 return chosen

@@ -17,7 +17,7 @@ class Dtypes(NamedTuple):
     cache: str
     convolution: str
     state: str
-    index: str = ""
+    indexer: str = ""
 
     @property
     def element_bytes(self) -> int:

@@ -3,7 +3,7 @@
 import attrs
 
 from kvbudget import GiB, MiB
-from kvbudget.models import DeltaAttention, GatedDeltaNet, Indexer, Mamba2, Model
+from kvbudget.models import DeltaAttention, GatedDeltaNet, Indexer, LatentAttention, Mamba2, Model
 from kvbudget.planning import Figure
 from kvbudget.planning.toolkit import around, known
 from kvbudget_vllm._features import Features
@@ -23,8 +23,11 @@ def weights(features: Features, nbytes: int, unpadded_bytes: int, padding_bytes:
         return around(
             nbytes, error + 0.005 * nbytes + unpadded_bytes, error + 0.02 * nbytes + padding_bytes
         )
-    if source.model.has(Indexer) or source.model.has(DeltaAttention):  # Their workspaces count.
-        error += nbytes // 500
+    # Workspaces and copies that are made with these layers count too.
+    unsure = (Indexer, DeltaAttention)
+    on_ascend = (GatedDeltaNet, LatentAttention) * (features.card.platform == "ascend")
+    if any(map(source.model.has, (*unsure, *on_ascend))):
+        error += nbytes // 200
     if error or padding_bytes or unpadded_bytes:
         return around(nbytes, error + unpadded_bytes, error + padding_bytes)
     return known(nbytes, "exact")

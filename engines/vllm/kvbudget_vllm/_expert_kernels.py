@@ -16,12 +16,13 @@ class ExpertKernel(NamedTuple):
 
     Between batches it ``keeps`` both of the workspaces that Triton's does, one that is cut in two,
     only its output, or nothing. The rest of its work is in temporaries, unless it has its own
-    buffers.
+    buffers. There, the second product's inputs have so many ``bits``.
     """
 
     name: str
     tile: tuple[int, int] = (1, 1)
     keeps: Literal["both", "one", "output", "nothing", "buffers"] = "both"
+    bits: int = 16
 
     def running(self, shard: Shard) -> Shard:
         """A part's share, as this kernel would run it."""
@@ -33,7 +34,12 @@ class ExpertKernel(NamedTuple):
         active = shard.workspaces[1] // max(raised, inputs)
         if self.keeps == "one":
             return shard._replace(workspaces=(active * raised, active * inputs))
-        rows = active * shard.matrices[1].inputs, active * inputs  # The gate is fused in.
+        width = shard.matrices[1].inputs
+        if self.name == "flashinfer_cutlass":  # Both products use the same two buffers.
+            width, outputs = max(width, inputs), max(raised, inputs)
+        else:
+            outputs = inputs
+        rows = active * width * self.bits // 16, active * outputs
         kept = (inputs,) if self.keeps == "output" else ()
         return shard._replace(workspaces=kept, temporaries=(*shard.temporaries, *rows))
 
@@ -57,14 +63,18 @@ def choose_expert_kernel(
         else:
             name = _quantized_kernel(model, stored, major, expert_parallel)
     tile = _mxfp4_tile(model, name, card) if stored == MXFP4 else (1, 1)
+    # With block scales, the gate, the projection and their product are each kept in FP8.
+    bits = (
+        16 if stored is None or stored == MXFP4 else 24 if stored.tile_outputs > 1 else stored.bits
+    )
     if "mega" in name or "_ep_" in name:  # These work in the buffers through which tokens are sent.
         return ExpertKernel(name, keeps="buffers")
     if name == "flashinfer_trtllm":
         padded = (1, 128) if stored in (None, _NVFP4) else tile
-        return ExpertKernel(name, padded, "output" if expert_parallel else "nothing")
+        return ExpertKernel(name, padded, "output" if expert_parallel else "nothing", bits)
     if name.startswith("flashinfer"):
         padded = (1, 32) if name == "flashinfer_cutedsl" and stored is None else tile
-        return ExpertKernel(name, padded, "output")
+        return ExpertKernel(name, padded, "output", min(bits, 16))
     if name == "humming":
         return ExpertKernel(name, (1, 64 if stored == MXFP4 else 128), "one")
     unkept = name.startswith(("aiter", "flydsl")) or (name == "triton" and stored == MXFP4)

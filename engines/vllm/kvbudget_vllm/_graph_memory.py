@@ -15,6 +15,8 @@ from kvbudget_vllm._release import Release
 from kvbudget_vllm._startup import Work
 
 _LARGEST_GRAPH = 512
+_COMPILED_HIDDEN_STATES = 12  # What a gated MLP keeps alive.
+_DECODE_WRAPPER_BYTES = 8 * MiB  # FlashInfer's own decode kernel has one for each size of graph.
 _SEGMENT_BYTES = 20 * MiB
 # The sizes of data-centre Blackwell's own graphs, of tokens to prefill and of requests to decode.
 _PREFILL_SIZES = (
@@ -57,11 +59,15 @@ def _pool(features: Features, work: Work, sizes: _Sizes) -> Figure:
     requests, tokens = max(sizes.whole, default=0), max(sizes.pieces, default=0)
     if requests and features.speculation:
         requests = min(features.decode_rows, max(tokens, _LARGEST_GRAPH))
-    # Compiled pieces reuse their buffers, by how much is not known.
-    rows = requests if work.compiles and requests else max(requests, tokens)
+    rows = max(requests, min(tokens, _LARGEST_GRAPH) if work.compiles else tokens)
     blas = blas_workspace_bytes(features.card)
     nbytes = blas + _SEGMENT_BYTES + rows * row_bytes + _scratch.in_graphs(features, requests)
-    return around(nbytes, nbytes / 2, nbytes / 2 + max(0, tokens - rows) * row_bytes)
+    if work.compiles:
+        larger = max(0, tokens - _LARGEST_GRAPH)
+        nbytes += larger * _COMPILED_HIDDEN_STATES * work.hidden * work.element_bytes
+    if "flashinfer" in features.kernels.names and cuda_major(features.card) == 8:
+        nbytes += len(sizes.whole) * _DECODE_WRAPPER_BYTES
+    return around(nbytes, nbytes / 2, nbytes / 2)
 
 
 def _capture_sizes(features: Features, release: Release) -> _Sizes:

@@ -107,7 +107,7 @@ def _sparse_buffers(features: "Features", layers: range) -> Iterator[int]:
     )
     yield _INDEX_BYTES * top_k * batch.tokens
     if model.has(CompressedAttention):
-        if own_draft:  # It is handed every stream of the residual.
+        if own_draft and speculation and speculation.method == "mtp":  # It is handed every stream.
             streams = residual_streams(model)
             yield batch.tokens * streams * model.hidden * features.dtypes.element_bytes
         return
@@ -154,6 +154,17 @@ def _expanded_projections(features: "Features", layers: range) -> Iterator[int]:
                 heads = part.heads // features.parallel.split.ranks
                 elements = heads * part.latent_rank * (part.nope_dim + part.value_dim)
                 yield elements * features.dtypes.element_bytes
+
+
+def latent_copies(features: "Features", layers: range) -> Iterator[int]:
+    """vllm-ascend keeps latent attention's unquantized input projections a second time."""
+    model, split = features.model, features.parallel.split
+    for part in (part for index in layers for part in model.layers[index]):
+        if isinstance(part, LatentAttention) and not part.top_k:
+            *inputs, expansion, _ = part.shard(model.hidden, split).matrices
+            fuses = part.query_rank and not features.weights.quantization
+            for matrix in (expansion, *(inputs if fuses else ())):
+                yield matrix.outputs * matrix.inputs * features.dtypes.element_bytes
 
 
 def _widened_experts(features: "Features") -> int:

@@ -181,5 +181,5 @@ def residual_streams(model: Model) -> int:
 def has_rotary_table(model: Model) -> bool:
     """Beside Mamba-2 layers, attention mostly has no positions."""
     if model.family_name == "granitemoehybrid":
-        return model.config.get("position_embedding_type") == "rope"
+        return model.config.text("position_embedding_type") == "rope"
     return model.family_name != "nemotron_h"

@@ -47,6 +47,7 @@ class Release:
     quantizations: Mapping[str, Method] | None
     # Whether FlashInfer runs unquantized experts on Hopper, rather than Triton.
     fuses_hopper_experts: bool = False
+    copies_latent_weights: bool = False
     yarn_extends_context: bool
     # A card's batched tokens and sequences, for the server or offline.
     batch_defaults: Callable[[Card, bool], tuple[int, int]]

@@ -12,7 +12,6 @@ from kvbudget.models import (
     LatentAttention,
     Mamba2,
     ceil_div,
-    round_up,
 )
 from kvbudget_vllm._dtypes import ELEMENT_BYTES
 from kvbudget_vllm._features import Features
@@ -57,7 +56,9 @@ def _of_part(features: Features, part: object, prompts: int) -> Scratch:
     if isinstance(part, CompressedAttention):
         rows = features.context.length // part.stride * (part.stride > 1) + part.window + tokens
         gathered = _GATHERED_PROMPTS * rows * part.value_dim * features.dtypes.element_bytes
-        padded = round_up(part.heads // ranks, 64) * part.value_dim * column
+        # FlashMLA pads queries and outputs to 64 heads.
+        heads = 64 if any("flashmla" in name for name in features.kernels.names) else 0
+        padded = max(0, heads - part.heads // ranks) * part.value_dim * column
         return Scratch(
             gathered + tokens * (part.top_k + part.window) * _INDEX_BYTES, 0, (padded,) * 2
         )

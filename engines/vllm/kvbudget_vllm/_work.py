@@ -61,16 +61,18 @@ def describe_work(
     if model.tower and first and not settings.skip_mm_profiling:
         tokens = max(batch.tokens, min(model.tower.item_tokens, length))
         encoding = Encoding(model.tower, tokens, split.tower_ranks)
-    expands = any(shard.context_width for shard in sorts) and quirks(model).profiles_context
+    expands = any(shard.context_width for shard in sorts)
+    expands &= quirks(model).profiles_context and request.card.platform != "ascend"
     charged = compiles and first
     charged = charged and compiling_is_charged(features.variables, release, cold=request.cold)
     token_counts = 4 * batch.sequences * model.vocab * (last and release.charges_token_counts)
     # That runner also has a bit for each of those counts, its inputs, and cuBLAS's workspace.
     inputs = token_counts // 32 + _INPUT_BYTES + blas_workspace_bytes(request.card)
     scratch = _scratch.scratch(features, spreads_prompts=release.spreads_prompts)
+    copies = _loading.latent_copies(features, layers) if release.copies_latent_weights else ()
     work = Work(
         allocator=request.card.allocator,
-        tensors=_loading.allocations(features, layers, tensors),
+        tensors=(*_loading.allocations(features, layers, tensors), *copies),
         buffer_bytes=token_counts + inputs * release.charges_token_counts,
         shards=tuple(map(features.experts.running, sorts)),
         hidden=model.hidden,

@@ -71,7 +71,7 @@ def _in_bytes(
     if compressed := next((each for each in layer if isinstance(each, CompressedAttention)), None):
         return sparse.compressed_cache(cache, dtypes, packed=kernels.blocks_of(compressed).packed)
     if isinstance(part, Indexer):
-        return sparse.index_cache(cache, dtypes.index, scaled=part.query_rank is not None)
+        return sparse.index_cache(cache, dtypes.indexer, scaled=part.query_rank is not None)
     blocks = kernels.blocks_of(part)
     nbytes = cache.elements * ELEMENT_BYTES.get(dtypes.cache, 1)
     if blocks.packed:

@@ -22,7 +22,7 @@ def with_sparse_defaults(
 ) -> Dtypes:
     """Some of these models get an fp8 cache unasked. An indexer's cache has its own dtype."""
     if model.has(Indexer):
-        dtypes = dtypes._replace(index=_index_dtype(model, settings, variables, card))
+        dtypes = dtypes._replace(indexer=_index_dtype(model, settings, variables, card))
     if settings.kv_cache_dtype != "auto" or dtypes.quantized_cache:
         return dtypes
     major = cuda_major(card)
@@ -78,7 +78,7 @@ def compressed_cache(cache: TokenCache, dtypes: Dtypes, *, packed: bool) -> Laye
     """One of DeepSeek V4's. The short ones have blocks that make their pages like the others'."""
     blocks: tuple[int, ...] = ()
     if cache.role == "index":
-        nbytes = index_cache(cache, dtypes.index, scaled=True).unit_bytes
+        nbytes = index_cache(cache, dtypes.indexer, scaled=True).unit_bytes
     elif cache.role == "compressor":
         nbytes, blocks = 4 * cache.elements, (4 if cache.span == 8 else 8,)
     else:

@@ -37,6 +37,7 @@ RELEASE = _ascend.plugged_into(
         harmless="VLLM_MINIMAX_M3_DECODE_INDEX_SCORE_KQ"
     ),
     quantizations=_ascend.METHODS | {name: METHODS[name] for name in ("modelopt MXFP8", "mxfp8")},
+    copies_latent_weights=True,
     sampler=_sampler,
     groups_share_memory=lambda model: (
         model.family_name == "gemma4_text" or model.has(GatedDeltaNet)
