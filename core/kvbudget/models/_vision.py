@@ -14,6 +14,7 @@ class Tower:
 
     The largest image or video gives ``item_tokens`` tokens, each merged from ``patches_per_token``
     patches. ``beside_audio`` means that the model also has an audio tower, which is not counted.
+    Of its elements, ``unsplit_elements`` are whole on every rank.
     """
 
     elements: int
@@ -22,6 +23,7 @@ class Tower:
     patches_per_token: int
     item_tokens: int
     beside_audio: bool = False
+    unsplit_elements: int = 0
 
 
 class Wrapper(NamedTuple):
@@ -65,6 +67,7 @@ class _Encoder:
     patches_per_token: int = 4
     item_tokens: int
     pooled: bool = False
+    whole_projector: bool = False
 
     def __call__(self, config: Config, hidden: int) -> Tower:
         vision = config.section("vision_config")
@@ -82,6 +85,7 @@ class _Encoder:
             mlp_width=mlp_width,
             patches_per_token=self.patches_per_token,
             item_tokens=self.item_tokens,
+            unsplit_elements=projector * self.whole_projector,
             beside_audio=bool(config.get("audio_config")),
         )
 
@@ -105,9 +109,12 @@ WRAPPERS = {
         _Encoder(gated=True, patches_per_token=9, item_tokens=2496, pooled=True),
         ("image", "video"),
     ),
-    "kimi_k25": Wrapper("kimi_k2", _Encoder(prefix="vt_", item_tokens=4225), ("vision_chunk",)),
+    "kimi_k25": Wrapper(
+        "kimi_k2", _Encoder(prefix="vt_", whole_projector=True, item_tokens=4225), ("vision_chunk",)
+    ),
     "kimi_k3": Wrapper(
-        "kimi_linear", _Encoder(prefix="vt_", width=1024, mlp_width=4096, item_tokens=16384)
+        "kimi_linear",
+        _Encoder(prefix="vt_", whole_projector=True, width=1024, mlp_width=4096, item_tokens=16384),
     ),
     "llama4": Wrapper(
         "llama4_text", _Encoder(depth=34, width=1408, mlp_width=5632, item_tokens=2448)

@@ -101,7 +101,10 @@ class Weights:
         if section == "head":
             head = self._tensors(None, Matrix("lm_head", rows, model.embedding_width))
             return [*head, element * rows * model.family.head_bias]
-        return [element * model.tower.elements // split.tower_ranks] if model.tower else []
+        if model.tower is None:
+            return []
+        whole = model.tower.unsplit_elements
+        return [element * (model.tower.elements - whole) // split.tower_ranks, element * whole]
 
     def _tensors(self, layer: int | None, matrix: Matrix) -> tuple[int, ...]:
         if self.quantization and (chosen := self.quantization.format_of(layer, matrix.name)):
