@@ -55,7 +55,7 @@ def estimate_graph_memory(features: Features, release: Release, work: Work, laye
 def _pool(features: Features, work: Work, sizes: _Sizes) -> Figure:
     """It holds the largest graph's temporaries, and cuBLAS's workspace for their stream."""
     widest = max(sum(shard.temporaries) for shard in work.shards)
-    row_bytes = (4 * work.hidden * work.streams + widest) * work.element_bytes
+    row_bytes = ((4 * work.streams + work.kept_states) * work.hidden + widest) * work.element_bytes
     requests, tokens = max(sizes.whole, default=0), max(sizes.pieces, default=0)
     if requests and features.speculation:
         requests = min(features.decode_rows, max(tokens, _LARGEST_GRAPH))

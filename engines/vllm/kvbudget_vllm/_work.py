@@ -5,6 +5,7 @@ from kvbudget.models import (
     Shard,
     Split,
     Weights,
+    ceil_div,
     shards,
     vocab_rows,
 )
@@ -70,6 +71,7 @@ def describe_work(
     inputs = token_counts // 32 + _INPUT_BYTES + blas_workspace_bytes(request.card)
     scratch = _scratch.scratch(features, spreads_prompts=release.spreads_prompts)
     copies = _loading.latent_copies(features, layers) if release.copies_latent_weights else ()
+    block = model.config.optional_size("attn_res_block_size")  # Each one's output is kept.
     work = Work(
         allocator=request.card.allocator,
         tensors=(*_loading.allocations(features, layers, tensors), *copies),
@@ -88,6 +90,7 @@ def describe_work(
         compiled_embedding_bytes=rows * model.embedding_width * element_bytes if charged else 0,
         expert_batches=split.expert_replicas,
         streams=residual_streams(model),
+        kept_states=ceil_div(layers.stop, block) if block else 0,
         short_prompts=length < batch.tokens,
         scratch=scratch,
     )

@@ -95,4 +95,4 @@ def speculating(work: Work, speculation: Speculation, features: Features) -> Wor
     own = tuple(map(features.experts.running, sorts))
     # Several layers' states are kept to the end of the pass, and then joined.
     kept = draft.hidden_states if draft.hidden_states > 1 else 0
-    return work._replace(shards=work.shards + own, kept_states=kept)
+    return work._replace(shards=work.shards + own, kept_states=work.kept_states + kept)
