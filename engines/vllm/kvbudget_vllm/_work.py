@@ -5,6 +5,7 @@ from kvbudget.models import (
     Shard,
     Split,
     Weights,
+    ceil_div,
     shards,
     vocab_rows,
 )
@@ -13,7 +14,7 @@ from kvbudget_vllm import _loading, _scratch
 from kvbudget_vllm._features import Features
 from kvbudget_vllm._graphs import compiling_is_charged
 from kvbudget_vllm._hardware import blas_workspace_bytes
-from kvbudget_vllm._quirks import residual_streams
+from kvbudget_vllm._quirks import quirks, residual_streams
 from kvbudget_vllm._release import Release
 from kvbudget_vllm._settings import Settings
 from kvbudget_vllm._startup import Encoding, Work
@@ -30,6 +31,12 @@ def _sorts_of_shard(weights: Weights, split: Split, layers: range) -> tuple[Shar
     return tuple(dict.fromkeys(shares[part] for layer in distinct for part in layer))
 
 
+def _unfused(shard: Shard) -> Shard:
+    """Transformers' attention rotates its queries and keys in several copies."""
+    copies = shard.temporaries[-1:] * 3 if shard.caches else ()
+    return shard._replace(temporaries=shard.temporaries + copies)
+
+
 def describe_work(
     request: Request,
     release: Release,
@@ -43,6 +50,8 @@ def describe_work(
     first, last = layers.start == 0, layers.stop == len(model.layers)
     compiles, warms_up = features.compilation.compiles, features.sizing.extensible
     sorts = request.reuse(_sorts_of_shard, features.weights, split, layers)
+    if not (features.built.native or compiles):
+        sorts = tuple(map(_unfused, sorts))
     rows = vocab_rows(model, split)
     logits = Logits(batch.sequences, rows * split.ranks, split.ranks, element_bytes)
     prompt_rows = min(_PROMPT_LOGPROB_ROWS, batch.tokens, length)
@@ -54,15 +63,18 @@ def describe_work(
         tokens = max(batch.tokens, min(model.tower.item_tokens, length))
         encoding = Encoding(model.tower, tokens, split.tower_ranks)
     expands = any(shard.context_width for shard in sorts)
+    expands &= quirks(model).profiles_context and request.card.platform != "ascend"
     charged = compiles and first
     charged = charged and compiling_is_charged(features.variables, release, cold=request.cold)
     token_counts = 4 * batch.sequences * model.vocab * (last and release.charges_token_counts)
     # That runner also has a bit for each of those counts, its inputs, and cuBLAS's workspace.
     inputs = token_counts // 32 + _INPUT_BYTES + blas_workspace_bytes(request.card)
     scratch = _scratch.scratch(features, spreads_prompts=release.spreads_prompts)
+    copies = _loading.latent_copies(features, layers) if release.copies_latent_weights else ()
+    block = model.config.optional_size("attn_res_block_size")  # Each one's output is kept.
     work = Work(
         allocator=request.card.allocator,
-        tensors=_loading.allocations(features, layers, tensors),
+        tensors=(*_loading.allocations(features, layers, tensors), *copies),
         buffer_bytes=token_counts + inputs * release.charges_token_counts,
         shards=tuple(map(features.experts.running, sorts)),
         hidden=model.hidden,
@@ -78,6 +90,8 @@ def describe_work(
         compiled_embedding_bytes=rows * model.embedding_width * element_bytes if charged else 0,
         expert_batches=split.expert_replicas,
         streams=residual_streams(model),
+        kept_states=ceil_div(layers.stop, block) if block else 0,
+        short_prompts=length < batch.tokens,
         scratch=scratch,
     )
     if features.speculation and last:
