@@ -22,7 +22,7 @@ _TURBOQUANT = {
 }
 _NVFP4 = ("nvfp4", "nvfp4_4over6")
 _INT4 = "int4_per_token_head"
-_BOUNDARY_LAYERS = 2
+_BOUNDARY_LAYERS, _TURBOQUANT_SPLITS = 2, 32
 _SKIP_FLAG = "--kv-cache-dtype-skip-layers"
 
 
@@ -121,7 +121,17 @@ def lay_out_formats(caching: Caching, dtypes: Dtypes, work: Workspace) -> tuple[
         kernels = kernels._replace(block_size=tokens)
         for stage, other in zip(stages, unquantized, strict=True):
             stage.update({slot: cache for slot, cache in other.items() if slot[0] in skipped})
+    if dtypes.cache in _TURBOQUANT:
+        splits = max(kernels.workspace_bytes, _split_bytes(caching))
+        kernels = kernels._replace(workspace_bytes=splits)
     return kernels, caching.pool(stages, caching.paging(kernels))
+
+
+def _split_bytes(caching: Caching) -> int:
+    """TurboQuant decodes a context in parts, and keeps a float32 result for each."""
+    parts = (part for part in caching.model.parts if isinstance(part, Attention))
+    width = max(part.heads * (part.head_dim + 1) for part in parts) // caching.parallel.split.ranks
+    return 4 * caching.batch.sequences * _TURBOQUANT_SPLITS * width
 
 
 def _packed(cache: LayerCache, slot: Slot, caching: Caching, dtype: str) -> LayerCache:

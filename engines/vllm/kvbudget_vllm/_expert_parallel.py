@@ -1,10 +1,12 @@
 """Experts that replicas share: the buffers that carry tokens to them, and copies for balance."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from kvbudget import GiB, InputError, MiB, UnsupportedError, format_size
-from kvbudget.models import Config, Experts, Split, Weights, ceil_div, shards
+from kvbudget.models import Config, Experts, ceil_div
 from kvbudget_vllm._allowances import Allowance, Worker
+from kvbudget_vllm._matrices import stored_matrices
 
 _GATHERING = ("auto", "allgather_reducescatter", "naive", "pplx")
 _WITH_BUFFERS = (
@@ -12,18 +14,33 @@ _WITH_BUFFERS = (
     *("flashinfer_nvlink_one_sided", "flashinfer_nvlink_two_sided", "mooncake_ep", "mori"),
     *("mori_high_throughput", "mori_low_latency", "nixl_ep"),
 )
+_TWO_SIDED = ("flashinfer_all2allv", "flashinfer_nvlink_two_sided")
+_SHARDING_SHARED_EXPERTS = ("glm4_moe", "glm4_moe_lite")
 
 
 def allowances(worker: Worker) -> Iterator[Allowance]:
     settings = worker.settings
     if settings.enable_eplb:
-        yield _balancing(worker)
+        yield from _balancing(worker)
+    sliced = settings.tensor_parallel_size > 1 and settings.data_parallel_size > 1
+    if sliced and settings.enable_expert_parallel and settings.all2all_backend not in _TWO_SIDED:
+        yield _whole_shared_experts(worker)
     if settings.data_parallel_size == 1 or settings.all2all_backend in _GATHERING:
         return
     if settings.all2all_backend not in _WITH_BUFFERS:
         raise UnsupportedError(f"--all2all-backend {settings.all2all_backend:.60} is not modelled")
     if settings.enable_expert_parallel:
         yield _dispatching(worker)
+
+
+def _whole_shared_experts(worker: Worker) -> Allowance:
+    """A replica's ranks then take turns at its tokens, so each needs all of a shared expert."""
+    request, _, _, features, layers = worker
+    split = features.parallel.split
+    stored = request.reuse(stored_matrices, features.weights, split, layers)
+    share = sum(each.nbytes for each in stored if "shared_expert" in each.matrix.name)
+    whole = features.built.native and features.model.family_name not in _SHARDING_SHARED_EXPERTS
+    return Allowance(None, "weights", share * (split.ranks - 1) * whole)
 
 
 def _dispatching(worker: Worker) -> Allowance:
@@ -42,7 +59,7 @@ def _dispatching(worker: Worker) -> Allowance:
     return Allowance(note, "non_torch", least, above_bytes=most + GiB)
 
 
-def _balancing(worker: Worker) -> Allowance:
+def _balancing(worker: Worker) -> Iterator[Allowance]:
     request, _, settings, features, layers = worker
     split = features.parallel.split
     sharers = split.ranks * split.expert_replicas
@@ -58,24 +75,12 @@ def _balancing(worker: Worker) -> Allowance:
             f"{count} experts and {redundant} redundant ones do not divide among {sharers} ranks; "
             "change 'num_redundant_experts' in --eplb-config"
         )
-    sizes = request.reuse(_expert_bytes, features.weights, split, layers)
+    sizes: Counter[int] = Counter()  # One expert of each layer.
+    for each in request.reuse(stored_matrices, features.weights, split, layers):
+        sizes[each.layer] += each.routed * each.nbytes // each.matrix.copies
     held = (count + redundant) // sharers
-    copies = (held - ceil_div(count, sharers)) * sum(sizes)
-    staging = held * max(sizes, default=0)  # Experts move through a copy of one layer's.
-    note = f"Balancing the experts takes {format_size(copies + staging)}, counted as weights."
-    return Allowance(note, "weights", copies + staging, staging, staging // 10)
-
-
-def _expert_bytes(weights: Weights, split: Split, layers: range) -> list[int]:
-    """One expert of each layer."""
-    shares, quantization = shards(weights.model, split), weights.quantization
-    sizes = []
-    for index in layers:
-        parts = (part for part in weights.model.layers[index] if isinstance(part, Experts))
-        nbytes = 0
-        for matrix in (each._replace(copies=1) for part in parts for each in shares[part].matrices):
-            stored = quantization and quantization.format_of(index, matrix.name)
-            plain = matrix.outputs * matrix.inputs * weights.element_bytes
-            nbytes += stored.nbytes(matrix) if stored else plain
-        sizes.append(nbytes)
-    return sizes
+    copies = (held - ceil_div(count, sharers)) * sizes.total()
+    staging = held * max(sizes.values(), default=0)  # Experts move through a copy of one layer's.
+    note = f"Balancing the experts takes {format_size(copies + staging)} on each rank."
+    yield Allowance(note, "weights", copies)
+    yield Allowance(None, "non_torch", staging)

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from kvbudget import GiB, UnsupportedError, format_size
-from kvbudget.models import Split, Weights, shards
+from kvbudget.models import Split, Weights
 from kvbudget_vllm._allowances import Allowance, Worker
+from kvbudget_vllm._matrices import stored_matrices
 
 
 def allowances(worker: Worker) -> Iterator[Allowance]:
@@ -28,24 +29,16 @@ def allowances(worker: Worker) -> Iterator[Allowance]:
 def _sizes(weights: Weights, split: Split, layers: range, names: tuple[str, ...]) -> list[int]:
     if not names:
         return list(weights.on_rank(layers, split))
-    shares, quantization = shards(weights.model, split), weights.quantization
-    matrices = [
-        (index, matrix)
-        for index in layers
-        for part in weights.model.layers[index]
-        for matrix in shares[part].matrices
-    ]
+    stored = stored_matrices(weights, split, layers)
     # vLLM's own names for fused matrices are not known here, but those of whole blocks are.
-    blocks = {word for _, matrix in matrices for word in matrix.name.split(".")[:-1]}
+    blocks = {word for each in stored for word in each.matrix.name.split(".")[:-1]}
     if unknown := [name for name in names if not blocks.issuperset(name.split("."))]:
         raise UnsupportedError(
             f"--cpu-offload-params {unknown[0]!r:.60} is not modelled; those that are: "
             f"{', '.join(sorted(blocks - {'0'}))}"
         )
     return [
-        stored.nbytes(matrix)
-        if (stored := quantization and quantization.format_of(index, matrix.name))
-        else matrix.outputs * matrix.inputs * matrix.copies * weights.element_bytes
-        for index, matrix in matrices
-        if any(f".{name}." in f".{matrix.name}." for name in names)
+        each.nbytes
+        for each in stored
+        if any(f".{name}." in f".{each.matrix.name}." for name in names)
     ]

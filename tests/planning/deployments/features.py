@@ -123,7 +123,7 @@ def _drafts():
 
 
 def _others():
-    eplb = "--enable-eplb --eplb-config.num_redundant_experts 4"
+    eplb = "--enable-eplb --eplb-config.num_redundant_experts 4 --eplb-config.use_async false"
     for config, card, flags in (
         ("qwen3-moe", "h200", "-dp 2"),
         ("deepseek-v3", "h200", f"-dp 4 -ep {_EAGER}"),
