@@ -9,20 +9,17 @@ nox.options.reuse_venv = "yes"
 TORCH = "torch==2.13.0"
 TORCH_CUDA = "torch==2.14.1"
 TORCH_NPU = ("torch_npu==2.13.0", "numpy", "pyyaml")
+TRITON = "triton==3.8.0"  # The CPU build of torch does not bring it, and it needs no driver.
 PYTEST = ("pytest", "pytest-timeout", "hypothesis")
 # Installed without their dependencies, which would bring a CUDA build of torch.
-VLLM = (
-    "vllm==0.35.0",
-    "compressed-tensors==0.17.0",
-    "xgrammar==0.2.8",
-    "apache-tvm-ffi==0.1.11",
-    "loguru",
-)
+VLLM = ("compressed-tensors==0.20.1", "xgrammar==0.2.8", "apache-tvm-ffi==0.1.11", "loguru", TRITON)
+VLLM_RELEASES = ("0.36.0", "0.35.0")
 VLLM_IMPORTS = """
     aiohttp blake3 cachetools cbor2 cloudpickle einops fastapi<0.137 ijson jsonschema
     llguidance>=1.7,<1.8 mistral_common msgspec openai orjson oss-harmony partial-json-parser pillow
     prometheus_client protobuf py-cpuinfo pybase64 pydantic python-json-logger pyyaml pyzmq regex
-    requests sentencepiece setproctitle tiktoken tqdm transformers>=5.16.1,<5.21 uvloop
+    requests sentencepiece setproctitle tiktoken tqdm transformers>=5.18,<5.21 uvloop
+    anthropic model-hosting-container-standards prometheus-fastapi-instrumentator watchfiles
 """
 # Without these, vLLM looks for its own address and reports usage over the network.
 VLLM_OFFLINE = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
@@ -41,7 +38,7 @@ def lint(session):
 @nox.session
 def tests(session):
     """Everything that needs no accelerator and no vendor runtime."""
-    _install(session, TORCH, "hatchling", "-e", ".[test]")
+    _install(session, TORCH, TRITON, "hatchling", "-e", ".[test]")
     session.run("pytest", *session.posargs)
 
 
@@ -57,8 +54,9 @@ def ascend(session):
 @nox.session
 def cuda(session):
     """The real torch.cuda over a stand-in driver. Needs gcc and 5 GB of disk."""
-    _install(session, TORCH_CUDA, "numpy", *PYTEST, "-e", ".[cuda]")
+    _install(session, TORCH_CUDA, "-e", ".[cuda,test]")
     _test_over_standin(session, "cuda")
+    session.run("pytest", "tests/emulation", *session.posargs)
 
 
 @nox.session(venv_backend="none")
@@ -70,9 +68,10 @@ def hardware(session):
 
 
 @nox.session
-def vllm(session):
-    """Comparisons with vLLM's own planning code. Needs 2 GB of disk."""
-    _install_vllm(session)
+@nox.parametrize("release", VLLM_RELEASES, ids=VLLM_RELEASES)
+def vllm(session, release):
+    """Comparisons with vLLM's own planning code. Needs 3 GB of disk for each release."""
+    _install_vllm(session, release)
     session.run("pytest", "-m", "vllm", *session.posargs, env=VLLM_OFFLINE)
 
 
@@ -106,6 +105,6 @@ def _test_over_standin(session, vendor):
     session.run("python", "-m", "tests.standins", vendor, *pytest)
 
 
-def _install_vllm(session):
+def _install_vllm(session, release=VLLM_RELEASES[0]):
     _install(session, TORCH, *VLLM_IMPORTS.split(), "-e", ".[test]")
-    _install(session, "--no-deps", *VLLM)
+    _install(session, "--no-deps", f"vllm=={release}", *VLLM)

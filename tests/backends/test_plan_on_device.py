@@ -37,8 +37,8 @@ def test_a_plan_counts_what_other_processes_hold(vendor, device):
     taken = after["context"]["bytes"] - before["context"]["bytes"]
     assert taken == pytest.approx(8 * GiB, abs=64 * MiB)
     if vendor.backend == "cuda":
-        assert first["engine"] == "vllm-0.35"
+        assert first["engine"] == "vllm-0.36"
         assert after["kv_cache"]["bytes"] == before["kv_cache"]["bytes"] - taken
     else:
-        assert first["engine"] == "vllm-ascend"
+        assert first["engine"] == "vllm-ascend-0.35"
         assert "is free" in second["problem"]
