@@ -19,6 +19,7 @@ import tracemalloc
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from kvbudget.cards import list_cards
 from kvbudget.planning import plan
 from tests.planning.models import CONFIGS, GEMMA3_27B, LLAMA_8B, LLAMA_70B, QWEN3_SMALL
 
@@ -42,7 +43,7 @@ Row = tuple[str, float, str]
 def measure() -> list[Row]:
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
-        for comparison in (_against_kvfit, _against_vllm, _at_ten_times):
+        for comparison in (_against_kvfit, _against_vllm, _layout_search, _at_ten_times):
             try:
                 rows += comparison(Path(scratch))
             except subprocess.CalledProcessError as error:
@@ -121,6 +122,22 @@ def _against_vllm(scratch: Path) -> Iterator[Row]:
     label = "plan in a running process: times faster than vLLM's code"
     yield label, sum(theirs) / sum(ours), ">= 100"
     yield f"{label}, least in any case", min(map(operator.truediv, theirs, ours)), ""
+
+
+def _layout_search(scratch: Path) -> Iterator[Row]:
+    every_card = ",".join(card.key for card in list_cards())
+    routed = scratch / "routed.json"
+    routed.write_text(json.dumps(CONFIGS["deepseek-v3"] | {"num_hidden_layers": 61}))
+    compiled = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(scratch / "bytecode")}
+    for kind, model, ranks in (("dense", MODELS / "qwen3-32b", 1), ("routed", routed, 8)):
+        command = (sys.executable, "-m", "kvbudget", "plan", model, "--max-model-len", 8192)
+        whole = functools.partial(_run, *command, **compiled)
+        one, search = _best_seconds(
+            functools.partial(whole, "--device", "h200", "--tensor-parallel-size", ranks),
+            functools.partial(whole, "--device", every_card, "--requests", 200),
+            rounds=5,
+        )
+        yield f"layouts of a {kind} model on every card: time / one plan", search / one, "<= 10"
 
 
 def _at_ten_times(scratch: Path) -> Iterator[Row]:
