@@ -248,6 +248,24 @@ def test_a_neighbours_passing_allocation_is_not_blamed_on_the_backend():
     assert results_by_outcome(Altered(fake, malloc=malloc), "failed") == {}
 
 
+def test_a_neighbour_that_never_rests_skips_the_rules_that_it_spoils():
+    fake = card()
+    neighbour = fake.neighbour()
+    held = []
+
+    def mem_get_info(fake):
+        if len(held) > 4:
+            for handle in held:
+                neighbour.free(handle)
+            held.clear()
+        held.append(neighbour.malloc(GiB))
+        return fake.mem_get_info()
+
+    busy = Altered(fake, mem_get_info=mem_get_info)
+    assert results_by_outcome(busy, "failed") == {}
+    assert "idle device" in results_by_outcome(busy, "skipped")[SEQUENCES]
+
+
 @pytest.mark.parametrize(
     "methods", [{}, BUGS["free and total swapped"][0]], ids=["sound", "broken"]
 )

@@ -41,7 +41,7 @@ def test_host_plugin_conforms(python):
     checked = python("-m", "kvbudget", "check", "host:0", "--json", "--sequences", "2")
     assert checked.returncode == 0, checked.stdout + checked.stderr
     rules = {rule["rule"]: rule for rule in json.loads(checked.stdout)["rules"]}
-    assert rules["free_returns_all_that_malloc_took"]["outcome"] == "passed"
+    assert rules["own_usage_follows_malloc"]["outcome"] == "passed"
     assert "no cached_allocation" in rules["peak_outlives_release"]["reason"]
 
 

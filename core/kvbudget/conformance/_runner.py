@@ -11,6 +11,7 @@ from kvbudget.conformance import _allocator_rules, _driver_rules, _reading_rules
 from kvbudget.conformance._sequences import generated_sequences_keep_the_counters_right
 from kvbudget.conformance._trial import (
     USUAL_SEQUENCES,
+    Mismatch,
     Rule,
     Skipped,
     Trial,
@@ -58,7 +59,11 @@ def run_rule(rule: Rule, device: Device, name: str | None, sequences: int) -> Ru
         for capability in rule.needs:
             if reason := why_missing(device, capability):
                 raise Skipped(f"no {capability}: {reason}")
-        retrying(lambda: _run_settled(rule, Trial(device, name, sequences)))
+        try:
+            retrying(lambda: _run_settled(rule, Trial(device, name, sequences)))
+        except Mismatch:
+            Trial(device, name).skip_if_disturbed()
+            raise
     except Skipped as skip:
         return RuleResult(rule=rule.name, outcome="skipped", reason=str(skip))
     except Exception as error:

@@ -51,8 +51,10 @@ def generated_sequences_keep_the_counters_right(trial: Trial) -> None:
     for seed in range(trial.sequences):
         steps = _generate(random.Random(seed), methods, trial.size)
         if failure := _failure(trial, steps):
+            if isinstance(failure, Mismatch):
+                trial.skip_if_disturbed()
             steps, failure = _shrink(trial, steps, failure)
-            raise Broken(f"{failure}, in: {'; '.join(map(str, steps))}")
+            raise Broken(f"{describe_failure(failure)}, in: {'; '.join(map(str, steps))}")
 
 
 def _generate(rng: random.Random, methods: list[str], largest: int) -> list[Step]:
@@ -74,15 +76,15 @@ def _generate(rng: random.Random, methods: list[str], largest: int) -> list[Step
     return steps
 
 
-def _failure(trial: Trial, steps: list[Step]) -> str | None:
+def _failure(trial: Trial, steps: list[Step]) -> Exception | None:
     try:
         retrying(lambda: _Player(trial).play(steps))
     except Exception as error:
-        return describe_failure(error)
+        return error
     return None
 
 
-def _shrink(trial: Trial, steps: list[Step], failure: str) -> tuple[list[Step], str]:
+def _shrink(trial: Trial, steps: list[Step], failure: Exception) -> tuple[list[Step], Exception]:
     """Drop every step that the failure does not need, unless the attempts leak too much."""
     least_free = max(trial.free_bytes() // 2, trial.free_bytes() - 16 * trial.size)
     for step in reversed(steps):

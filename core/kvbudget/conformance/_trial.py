@@ -1,5 +1,6 @@
 """What a rule works with: a device, sizes that suit it, and allocations that clean up."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
@@ -18,6 +19,7 @@ _SMALLEST_SIZE = 64 * MiB
 GRANULARITY = 24 * MiB
 # Free memory is device-wide, so only a mismatch that keeps coming back is the backend's.
 _RETRIES = 3
+_IDLE_READINGS, _IDLE_PAUSE_SECONDS = 20, 0.05
 USUAL_SEQUENCES = 12
 
 
@@ -90,6 +92,15 @@ class Trial:
     ) -> None:
         if abs(actual - expected) > max(GRANULARITY, self.size // 4):
             raise failure(f"{what} {format_size(actual)}, not about {format_size(expected)}")
+
+    def skip_if_disturbed(self) -> None:
+        """Free memory that moves while the device is left alone says nothing of the backend."""
+        pause = 0 if supports(self.device, Capability.SIMULATED) else _IDLE_PAUSE_SECONDS
+        first = self.free_bytes()
+        for _ in range(_IDLE_READINGS):
+            time.sleep(pause)
+            if abs(self.free_bytes() - first) > GRANULARITY:
+                raise Skipped("other processes keep moving free memory; check an idle device")
 
 
 def retrying(attempt: Callable[[], None]) -> None:
