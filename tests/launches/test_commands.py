@@ -108,7 +108,7 @@ def test_a_container_does_not_get_the_hosts_variables(cli, monkeypatch):
         "cd /srv && N=8",
         "N=8\nif true; then N=8; fi",
         "N=8 # N=2\nN=2 true",
-        "main() {\n local N=8\n}",
+        "main() {\n N=8\n}\nmain",
         "N=8\ncat <<'X'\nN=2\nvllm serve it's\nX",
         "N=8\r\ntrue \\ \n N=2",
     ],

@@ -44,8 +44,10 @@ def main(new_parser: NewParser, words: Sequence[str]) -> int:
 
 def _search(line: ServeLine) -> int:
     args = line.args
-    if args.profile is not None or len(line.launches) > 1:
-        raise InputError("--requests plans one server on many layouts; drop --profile, or give one")
+    if args.profile is not None:
+        raise InputError("a profile is of one layout, and --requests tries many; drop one of them")
+    if len(line.launches) > 1:
+        raise InputError(f"--requests takes one server, and the file has {len(line.launches)}")
     by_engine: dict[str, list[Server]] = {}
     layouts: list[Layout] = []
     refusals, model = [], ""
@@ -63,6 +65,7 @@ def _search(line: ServeLine) -> int:
                     offline=args.offline,
                     cold=args.compile_cache == "cold",
                     environment=first.environment,
+                    calibrate=first.calibrate,
                     **first.settings,
                 )
             except (InputError, UnsupportedError) as error:

@@ -13,7 +13,7 @@ from kvbudget.cards import list_cards
 from kvbudget.cli._output import print_json, warn
 from kvbudget.cli._plan_view import comparison_lines, plan_lines
 from kvbudget.cli._serve_command import NewParser, own_flags
-from kvbudget.launches import Launch, Server, read_command, read_launches
+from kvbudget.launches import Launch, Server, read_command, read_launches, side_by_side
 from kvbudget.planning import Plan, Verdict, choose_engine
 
 # A comma also separates a fake's options, as in fake:24GiB,context=512MiB.
@@ -75,22 +75,26 @@ class ServeLine:
     def answer(self, ask: Callable[[Server], Verdict]) -> int:
         """Print each server's result, and give the exit status.
 
-        A launch fits if it does on any of the devices, and a file if all of its launches do.
+        A launch fits if it does on any of the devices that the user lists, or on all that a
+        scheduler may choose from. A file fits if all of its launches do.
         """
         several = len(self.launches) > 1
-        results: dict[Launch, list[tuple[Server, Verdict]]] = {}
+        flat: list[tuple[Server, Verdict]] = []
         refused = False
         with redirect_stdout(sys.stderr):  # Vendor libraries print as they load.
             for server in self.servers():
                 try:
-                    result = server, ask(server)
-                    results.setdefault(server.launch, []).append(result)
+                    flat.append((server, ask(server)))
                 except (InputError, UnsupportedError) as error:
                     if not several:
                         raise
                     warn(f"{server.launch.name}: {error}")
                     refused = True
-        flat = [each for group in results.values() for each in group]
+        together = side_by_side([(server.launch, verdict) for server, verdict in flat])
+        flat = [(server, verdict) for (server, _), verdict in zip(flat, together, strict=True)]
+        results: dict[Launch, list[tuple[Server, Verdict]]] = {}
+        for server, verdict in flat:
+            results.setdefault(server.launch, []).append((server, verdict))
         warn_of_ignored_flags([server for server, _ in flat])
         if self.args.json and (several or len(flat) > 1):
             print_json({"plans": [_as_json(*each, named=several) for each in flat]})
@@ -102,7 +106,8 @@ class ServeLine:
             subject = [server.launch.name] * several + [verdict.device] * (len(flat) > len(results))
             for warning in verdict.warnings:
                 warn(": ".join([*subject, warning]))
-        fits = all(any(verdict.fits for _, verdict in group) for group in results.values())
+        enough = any if self.args.device or "," in (self.args.engine or "") else all
+        fits = all(enough(verdict.fits for _, verdict in group) for group in results.values())
         return 2 if refused else 0 if fits else 1
 
 

@@ -3,8 +3,9 @@
 Nothing that is read here is executed.
 """
 
+from kvbudget.launches._grants import side_by_side
 from kvbudget.launches._launch import Launch
 from kvbudget.launches._reading import read_command, read_launches
 from kvbudget.launches._server import Server
 
-__all__ = ["Launch", "Server", "read_command", "read_launches"]
+__all__ = ["Launch", "Server", "read_command", "read_launches", "side_by_side"]

@@ -95,9 +95,11 @@ def shareable(words: Sequence[str], flags: Flags) -> list[str]:
     return [hide(word, secrets) for word in kept]
 
 
-def shareable_variables(variables: Mapping[str, str]) -> list[str]:
+def shareable_variables(variables: Mapping[str, str], pattern: str) -> list[str]:
+    """Only names that match ``pattern``, as any other may hold a secret under any name."""
     return [
         f"{name}={shlex.quote(hide(value, secrets_in([value], {})))}"
         for name, value in variables.items()
-        if not (re.search(f"{SECRET_NAME}|key", name, re.IGNORECASE) or unresolved_in(value))
+        if re.fullmatch(pattern, name)
+        and not (re.search(f"{SECRET_NAME}|key", name, re.IGNORECASE) or unresolved_in(value))
     ]

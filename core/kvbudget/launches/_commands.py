@@ -10,7 +10,8 @@ from pathlib import Path
 import attrs
 
 from kvbudget._errors import InputError
-from kvbudget.launches._launch import Launch, unresolved
+from kvbudget.launches._grants import as_count, count_cards
+from kvbudget.launches._launch import Launch, left_out, unresolved, unresolved_error, unresolved_in
 from kvbudget.launches._text import read_text
 from kvbudget.planning._engines import engines_by_plugin
 
@@ -65,14 +66,23 @@ def in_script(
     names = {*_RUNTIMES, *_SHELLS, *(launcher[-1] for launcher in _launchers())}
     wanted = re.compile(rf"(^|/)({'|'.join(map(re.escape, names))})$")
     given = outer.variables if outer.container else {**host, **outer.variables}
-    for command in commands(text, given, wanted):
+    for command in commands(text, given, wanted, functools.partial(_sourced, outer)):
         here = attrs.evolve(
             outer,
             name=outer.name or f"line {command.line}",
             variables={**outer.variables, **command.variables},
             files={**outer.files, **command.files},
+            notes=(*outer.notes, *map(left_out, command.unread)),
         )
         yield from in_command(command.words, here, host, depth + 1)
+
+
+def _sourced(outer: Launch, name: str) -> str | None:
+    """A folder that the script computes, as with ``dirname``, is taken to be its own."""
+    if outer.container:
+        return outer.files.get(name)
+    path = Path(outer.folder, name.rpartition("\0/")[2])
+    return read_text(path) if "\0" not in str(path) and path.is_file() else None
 
 
 def in_command(
@@ -114,18 +124,37 @@ def in_container(
     """``words`` go to the image's own entry point, unless they name a program themselves."""
     if depth > _DEEPEST:
         raise InputError(f"commands are nested over {_DEEPEST} levels deep; simplify them")
-    outer = attrs.evolve(outer, container=True, engines=(), release=None)
-    for plugin, (newest, *_) in engines_by_plugin().items():
-        if (pattern := getattr(newest, "images", None)) and (found := re.search(pattern, image)):
-            outer = attrs.evolve(outer, engines=(plugin,), release=found["release"])
+    outer = attrs.evolve(outer, container=True, image=image, engines=(), release=None)
+    if found := _engine_of(image):
+        outer = attrs.evolve(outer, engines=found[:1], release=found[1])
+    elif unresolved_in(image) and any(map(_engine_of, words)):  # It stands for more options.
+        raise unresolved_error(unresolved_in(image))
     found_any = False
     for launch in in_command(words, outer, host, depth):
         found_any = True
-        yield launch
+        yield attrs.evolve(launch, release=launch.release or _release_in(image, launch.engines))
     program = words[0].rpartition("/")[2] if words else ""
     is_program = program in (*_SHELLS, "sleep", "tail") or program.startswith("python")
-    if outer.engines and words and not (found_any or is_program or program.endswith(".sh")):
+    names_a_model = program.startswith("-") and any(re.match("--model(=|$)", w) for w in words)
+    is_server = (outer.engines and words) or names_a_model
+    if is_server and not (found_any or is_program or program.endswith(".sh")):
         yield attrs.evolve(outer, words=tuple(words[words[0] == "serve" :]))
+
+
+def _engine_of(image: str) -> tuple[str, str | None] | None:
+    """The plugin whose server is the image's entry point, and the release in its tag."""
+    for plugin, (newest, *_) in engines_by_plugin().items():
+        if (pattern := getattr(newest, "images", None)) and (found := re.search(pattern, image)):
+            return plugin, found["release"]
+    return None
+
+
+def _release_in(image: str, plugins: Sequence[str]) -> str | None:
+    """Others' images give it after the engine's name, as in ``rocm7.0.0_NAME_0.11.2``."""
+    for plugin in plugins:
+        if found := re.search(rf"{re.escape(plugin)}[a-z-]*[:_-]v?(\d\.\d+\.\d+)", image):
+            return found[1]
+    return None
 
 
 def read_run(
@@ -137,6 +166,7 @@ def read_run(
     outside = {**host, **outer.variables}
     variables: dict[str, str] = {}
     mounts: dict[str, str] = {}
+    cards = None
     name, entry_point, rest = outer.name, [], list(reversed(words))
     while rest[1:] and rest[-1].startswith("-"):
         word = rest.pop()
@@ -153,12 +183,15 @@ def read_run(
             variables |= read_variables(read_text(Path(outer.folder, value)))
         elif option in ("-v", "--volume", "--mount"):
             mounts |= read_mount(value, outer.folder)
+        elif option == "--gpus":
+            listed = re.search(r"device=([^=]*?)\"?(,\w+=|$)", value)
+            cards = count_cards(listed[1]) if listed else as_count(value.removeprefix("count="))
         elif option == "--entrypoint":
             entry_point = value.split()
         elif option == "--name" and "\0" not in value:
             name = value
     image = rest.pop() if rest else unresolved("the image")
-    container = attrs.evolve(outer, name=name, variables=variables, mounts=mounts)
+    container = attrs.evolve(outer, name=name, variables=variables, mounts=mounts, cards=cards)
     return container, image, [*entry_point, *reversed(rest)]
 
 

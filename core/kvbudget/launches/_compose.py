@@ -9,7 +9,8 @@ import attrs
 
 from kvbudget._errors import InputError
 from kvbudget.launches._commands import in_container, read_mount
-from kvbudget.launches._launch import Launch
+from kvbudget.launches._grants import as_count, count_cards
+from kvbudget.launches._launch import Launch, left_out
 from kvbudget.launches._text import as_text, read_text
 from kvbudget.launches._variables import expand, read_variables
 
@@ -37,14 +38,30 @@ def in_compose(
             if isinstance(volume, dict):
                 volume = f"{volume.get('source', '')}:{volume['target']}"
             mounts |= read_mount(filled(volume), outer.folder)
+        cards, card_ids = _granted(service, filled)
         container = attrs.evolve(
             outer,
             name=str(name),
             variables={key: filled(value) for key, value in variables.items()},
+            cards=cards,
+            card_ids=() if service.get("profiles") else card_ids,  # Profiles are alternatives.
             mounts=mounts,
             notes=notes,
         )
         yield from in_container(filled(service.get("image")), words, container, host)
+
+
+def _granted(
+    service: Mapping[str, Any], filled: Callable[[object], str]
+) -> tuple[int | None, tuple[str, ...]]:
+    reserved = ((service.get("deploy") or {}).get("resources") or {}).get("reservations") or {}
+    requests = reserved.get("devices") or service.get("gpus")
+    if not isinstance(requests, list) or len(requests) != 1:
+        return None, ()
+    ids = ",".join(map(filled, requests[0].get("device_ids") or ()))
+    if count := count_cards(ids):
+        return count, tuple(ids.split(","))
+    return as_count(filled(requests[0].get("count"))), ()
 
 
 def _words(command: Any, filled: Callable[[object], str], service: str) -> list[str]:
@@ -67,7 +84,7 @@ def _environment(
         if path.is_file():
             variables |= read_variables(read_text(path))
         else:
-            notes.append(f"The variables of {path.name} are left out, as that file is not here.")
+            notes.append(left_out(path.name))
     listed = service.get("environment") or {}
     if not isinstance(listed, dict):
         parts = (as_text(entry).partition("=") for entry in listed)

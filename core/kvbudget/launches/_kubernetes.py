@@ -8,10 +8,13 @@ import attrs
 
 from kvbudget._registry.catalogue import cards_named
 from kvbudget.launches._commands import in_container
-from kvbudget.launches._launch import Launch, unresolved
+from kvbudget.launches._grants import as_count
+from kvbudget.launches._launch import Launch, left_out, unresolved
 from kvbudget.launches._text import LARGEST_SOURCE, as_text, check_size
 
 _CARD_LABEL = re.compile(r"product|accelerator|(gpu|npu|chip)[._-]?(type|name|model)|/gpu$")
+_CARD_RESOURCE = re.compile(r"/(gpu|npu|ascend\w+)$", re.IGNORECASE)
+_SLICE_LABEL = re.compile(r"partition-size$|mig\.config$")
 
 
 def in_manifests(documents: list[Any], outer: Launch, host: Mapping[str, str]) -> Iterator[Launch]:
@@ -27,11 +30,15 @@ def in_manifests(documents: list[Any], outer: Launch, host: Mapping[str, str]) -
                 names = (each.get("metadata") or {}).get("name"), container.get("name")
                 variables, notes = _environment(container, config_maps, host)
                 words = [*(container.get("command") or ()), *(container.get("args") or ())]
+                device = _card(pod, container)
+                if "-SHARED" in (device or ""):
+                    notes += ("The card is time-sliced, and is planned as if it were this pod's.",)
                 launch = attrs.evolve(
                     outer,
                     name="/".join(dict.fromkeys(map(str, filter(None, names)))),
                     variables=variables,
-                    device=_card(pod, container),
+                    device=device,
+                    cards=_granted(container),
                     files=_mounted_files(pod, container, config_maps),
                     notes=notes,
                 )
@@ -66,7 +73,7 @@ def _environment(
     for source in container.get("envFrom") or ():
         name = (source.get("configMapRef") or {}).get("name")
         if name and name not in config_maps:
-            notes.append(f"The variables of the ConfigMap {name} are left out, as it is not here.")
+            notes.append(left_out(f"the ConfigMap {name}"))
         for key, value in config_maps.get(name or "", {}).items():
             variables[source.get("prefix", "") + key] = as_text(value)
     for entry in container.get("env") or ():
@@ -80,6 +87,12 @@ def _environment(
     return variables, tuple(notes)
 
 
+def _granted(container: Mapping[str, Any]) -> int | None:
+    limits = (container.get("resources") or {}).get("limits") or {}
+    counts = (as_count(as_text(n)) for name, n in limits.items() if _CARD_RESOURCE.search(name))
+    return next(counts, None)
+
+
 def _card(pod: Mapping[str, Any], container: Mapping[str, Any]) -> str | None:
     """Several, if the pod may run on any of them. A slice of a card is not that card."""
     limits = (container.get("resources") or {}).get("limits") or {}
@@ -91,6 +104,11 @@ def _card(pod: Mapping[str, Any], container: Mapping[str, Any]) -> str | None:
     for term in required.get("nodeSelectorTerms") or ():
         chosen = (each for each in term.get("matchExpressions") or () if each["operator"] == "In")
         labels += [(each["key"], each["values"]) for each in chosen]
+    slices = (
+        as_text(each) for key, values in labels if _SLICE_LABEL.search(key) for each in values
+    )
+    if size := next((each for each in slices if each != "all-disabled"), None):
+        return f"mig-{size.removeprefix('all-')}"
     names = [
         as_text(value)
         for key, values in labels

@@ -29,6 +29,10 @@ def unresolved_error(names: Sequence[str]) -> InputError:
     )
 
 
+def left_out(source: str) -> str:
+    return f"The variables of {source} are left out, as it is not here."
+
+
 class Variables(Mapping[str, str]):
     """An environment in which a value that is not known is an error only once it is read."""
 
@@ -39,6 +43,9 @@ class Variables(Mapping[str, str]):
         if names := unresolved_in(self._values[name]):
             raise unresolved_error(names)
         return self._values[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._values
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._values)
@@ -54,6 +61,8 @@ class Launch:
     ``engines`` are the plugins that it could mean, and ``release`` the version that its image or
     log gives; either may be unknown. A server in a ``container`` has no other variables, and sees
     the host's paths through ``mounts``. ``files`` has the text of those that its file writes.
+    ``cards`` is how many the server is granted, and ``card_ids`` names those that it holds while
+    the file's other servers run.
     """
 
     name: str = ""
@@ -62,7 +71,10 @@ class Launch:
     engines: tuple[str, ...] = ()
     release: str | None = None
     device: str | None = None
+    cards: int | None = None
+    card_ids: tuple[str, ...] = ()
     container: bool = False
+    image: str = ""
     mounts: Mapping[str, str] = attrs.field(factory=dict)
     files: Mapping[str, str] = attrs.field(factory=dict)
     folder: str = ""

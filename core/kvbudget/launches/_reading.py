@@ -21,7 +21,7 @@ from kvbudget.planning._engines import engines_by_plugin
 from kvbudget.planning._flags import pasted_words
 
 _MOST_SERVERS = 64
-_WRAPPERS = ("sudo", "env", "exec", "nohup", "$")
+_WRAPPER = re.compile(r"sudo|env|exec|nohup|time|\$|uvx?|poetry|run|(.*/)?python[\d.]*|-[uB]")
 _YAML_START = re.compile(r"^(services|apiVersion|kind)[ \t]*:", re.MULTILINE)
 
 
@@ -46,11 +46,13 @@ def read_command(words: Sequence[str]) -> Launch:
     found = find_runtime(words) or find_launcher(words)
     if not found:
         return _with_leading_variables(words)
-    start = found[0] - (words[found[0]] == "-m")
-    while start > 0 and (ASSIGNMENT.fullmatch(words[start - 1]) or words[start - 1] in _WRAPPERS):
+    start = found[0]
+    while start > 0 and (
+        ASSIGNMENT.fullmatch(words[start - 1]) or _WRAPPER.fullmatch(words[start - 1])
+    ):
         start -= 1
-    launch = _only(list(in_command(words[max(start, 0) :], bare, os.environ)))
-    return attrs.evolve(launch, name="", words=(*words[: max(start, 0)], *launch.words))
+    launch = _only(list(in_command(words[start:], bare, os.environ)))
+    return attrs.evolve(launch, name="", words=(*words[:start], *launch.words))
 
 
 def _only(launches: list[Launch]) -> Launch:
@@ -109,6 +111,8 @@ def _launches(text: str, path: Path, host: Mapping[str, str]) -> Iterator[Launch
             )
             return
     check_size(text, path)
+    if re.match(r"(?:\s*+(?:#|ARG ).*)*+\s*+FROM \S", text):
+        raise InputError(f"{path} is a Dockerfile; give the `docker run` line or the compose file")
     outer = Launch(words=(), folder=str(path.parent))
     is_script = path.suffix in (".sh", ".bash") or text.startswith("#!")
     if is_script or not (path.suffix in (".yaml", ".yml", ".json") or _YAML_START.search(text)):

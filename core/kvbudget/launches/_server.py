@@ -16,11 +16,12 @@ from kvbudget._profile import Profile
 from kvbudget._registry.catalogue import list_cards
 from kvbudget._units import GiB
 from kvbudget.launches._arguments import engine_words, shareable, shareable_variables
-from kvbudget.launches._launch import Launch
+from kvbudget.launches._grants import within_grant
+from kvbudget.launches._launch import Launch, unresolved_error, unresolved_in
 from kvbudget.planning._cards import read_card
 from kvbudget.planning._contract import Engine, Request
 from kvbudget.planning._engines import choose_engine, engine_and_card, engines_by_plugin
-from kvbudget.planning._logged import log_alone, plan_logged
+from kvbudget.planning._logged import calibrated, log_alone, plan_logged
 from kvbudget.planning._records import Verdict
 
 # A card's total moves by a few tenths of a GiB with the driver.
@@ -67,7 +68,12 @@ class Server:
     @cached_property
     def engine(self) -> Engine:
         """The launch's own release. One that is not modelled is refused, unless it left a log."""
-        series = _series(self.launch.release or "")
+        series, image = _series(self.launch.release or ""), self.launch.image
+        if image and not (self._engine_name or series):
+            if names := unresolved_in(image):
+                raise unresolved_error(names)
+            if not self.launch.engines:
+                raise InputError(f"cannot tell which engine {image:.80} starts; give --engine")
         if self._engine_name or not (self._plugin and series):
             return self._newest
         releases = engines_by_plugin()[self._plugin]
@@ -92,14 +98,18 @@ class Server:
 
     @property
     def environment(self) -> Mapping[str, str]:
-        variables = {**self.launch.variables, **self._changes.variables}
-        return attrs.evolve(self.launch, variables=variables).environment(os.environ)
+        return attrs.evolve(self.launch, variables=self._variables).environment(os.environ)
 
     def plan(
         self, *, offline: bool = False, cold: bool = True, profile: Profile | None = None
     ) -> Verdict:
         """Give a ``Plan``; or, from a log of a start that cannot be planned, what the log shows."""
         logged = self.launch.logged
+        if logged and logged.error:
+            raise InputError(
+                f"the start failed with {logged.error}, and shows no sign of too little memory on "
+                "the card; mend that first, or plan its command"
+            )
         try:
             if logged and self.device is None:
                 raise InputError("the log does not show the card; name it with --device")
@@ -113,11 +123,13 @@ class Server:
                 cold=cold,
                 profile=profile,
             )
-            if logged:
+            if logged and (corrected := self._calibrated(request)):
                 settings = self._own.settings, self._changed.settings
-                result = plan_logged(engine, request, logged, *settings)
+                result: Verdict = plan_logged(engine, corrected, logged, *settings)
             else:
                 result = engine.plan(request, engine.flags.read(self.settings))
+                foreign = ("The log is of another model or card, so only its flags are used.",)
+                result = attrs.evolve(result, warnings=foreign * bool(logged) + result.warnings)
         except (InputError, UnsupportedError) as error:
             message = self.launch.without_secrets(self._changes.without_secrets(str(error)))
             if logged and not self._changed.settings:
@@ -126,7 +138,27 @@ class Server:
             if isinstance(error, UnsupportedError) and "?" not in message:
                 message += self._dry_run_hint()
             raise type(error)(message) from None
+        words = (*self.launch.words, *self._changes.words)
+        whole = attrs.evolve(self.launch, words=words, variables=self._variables)
+        result = within_grant(result, whole, engine)
         return attrs.evolve(result, warnings=(*self._warnings(), *result.warnings))
+
+    def calibrate(self, request: Request) -> Request:
+        """Correct a request by the launch's log, if that is of the same model and card."""
+        return self._calibrated(request) or request
+
+    def _calibrated(self, request: Request) -> Request | None:
+        logged = self.launch.logged
+        if not logged or logged.error:
+            return None
+        names = {Path(each).name.lower() for each in (self._own.model, self.model) if each}
+        if len(names) > 1 and "weights" not in logged.figures:
+            return None
+        return calibrated(self.engine, request, logged, self._own.settings)
+
+    @property
+    def _variables(self) -> dict[str, str]:
+        return {**self.launch.variables, **self._changes.variables}
 
     @cached_property
     def _plugin(self) -> str | None:
@@ -165,7 +197,10 @@ class Server:
 
     def _warnings(self) -> Iterator[str]:
         yield from self.launch.notes
-        release = self.launch.release
+        release, image = self.launch.release, self.launch.image
+        pinned = ":" in image.rpartition("/")[2] and not image.endswith(":latest")
+        if pinned and not (release or self._engine_name):
+            yield f"The image does not show its release, so {self.engine.name} is planned."
         if release and _series(release) != _series(self.engine.name):
             yield f"The release is {release}, but blocks and advice follow {self.engine.name}."
 
@@ -186,7 +221,7 @@ class Server:
         exact = self.launch.release and not self._engine_name
         words += ["--engine", f"{self._plugin}-{self.launch.release}" if exact else engine.name]
         words += ["--device", self.device] if self.device else []
-        variables = shareable_variables({**self.launch.variables, **self._changes.variables})
+        variables = shareable_variables(self._variables, getattr(engine, "variables", ""))
         command = " ".join([*variables, "kvbudget dry-run", shlex.join(words)])
         return f". The engine itself can answer: {command}"
 

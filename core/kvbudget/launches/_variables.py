@@ -44,7 +44,7 @@ def value_of(expansion: str, values: Mapping[str, str], depth: int = 0) -> str:
         return unresolved("$" + "".join(re.findall(r"\w+", inner)[:1]))
     name, colon, operator, other = found.groups()
     if name in ("@", "*"):
-        return ""  # Further arguments are those given to kvbudget.
+        return values.get("@", "")  # A script's own arguments are those given to kvbudget.
     value = values.get(name)
     if value and unresolved_in(value):
         return value

@@ -196,6 +196,10 @@ class Flags:
         return self.spellings.get(path, path)
 
     def _refusal(self, name: str, others: Sequence[str] = (), value: str = "") -> Exception:
+        if len(name.split()) > 1:  # What follows the flag may be a secret.
+            return InputError(
+                f"{name.split()[0][:80]} and what follows it are one word; give them as two"
+            )
         shown = f"{name[:80]} {shlex.quote(value[:60])}" if value else name[:80]
         for fragment, reason in self.reasons.items():
             if fragment in f"{name} ":

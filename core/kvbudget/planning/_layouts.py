@@ -74,12 +74,14 @@ def find_layouts(
     offline: bool = False,
     cold: bool = True,
     environment: Mapping[str, str] | None = None,
+    calibrate: Callable[[Request], Request] = lambda request: request,
     **settings: Any,
 ) -> list[Layout]:
     """Give each device's fewest cards that hold so many full-length requests at once.
 
     A lossy layout follows where it takes fewer. Only memory is considered, not speed. The other
-    arguments are as for ``plan``; a parallel size that is given stays as it is.
+    arguments are as for ``plan``; a parallel size that is given stays as it is. ``calibrate``
+    corrects each card's request by what a real start measured.
     """
     try:
         requests = read_count(1 << 24)(requests)
@@ -104,8 +106,9 @@ def find_layouts(
         request = attrs.evolve(request, card=card, measured=measured)
         unanswered = Layout(device=card.name, engine=chosen.name)
         try:
-            space = chosen.layouts(request, chosen.flags.read(settings))
-            layouts += _on_card(request, space, requests, unanswered)
+            corrected = calibrate(request)
+            space = chosen.layouts(corrected, chosen.flags.read(settings))
+            layouts += _on_card(corrected, space, requests, unanswered)
         except (InputError, UnsupportedError) as error:
             errors.append(error)
             layouts.append(attrs.evolve(unanswered, problem=str(error)))
@@ -115,11 +118,11 @@ def find_layouts(
 
 
 def _on_card(request: Request, space: LayoutSpace, wanted: int, blank: Layout) -> Iterator[Layout]:
-    best = _Search(request, space, {}, wanted, blank).fewest(MOST_CARDS + 1)
+    search = _Search(request, space, {}, wanted, blank)
+    best = search.fewest(MOST_CARDS + 1)
     largest = max(server.cards for server in space.servers)
-    yield best or attrs.evolve(
-        blank, problem=f"no servers of up to {largest} cards, {MOST_CARDS:,} in all, hold them"
-    )
+    too_many = f"no servers of up to {largest} cards, {MOST_CARDS:,} in all, hold them"
+    yield best or attrs.evolve(blank, problem=search.obstacle or too_many)
     for lossy in space.lossy:
         try:
             below = best.cards if best and best.cards else MOST_CARDS + 1
@@ -138,6 +141,7 @@ class _Search:
         self._wanted, self._blank = wanted, blank
         self._plans: dict[frozenset[tuple[str, Any]], Plan | None] = {}
         self._first_refusal: InputError | UnsupportedError | None = None
+        self.obstacle: str | None = None  # Why no amount of memory would do.
 
     def fewest(self, below: int) -> Layout | None:
         """Try card counts upwards. Of equals, the engine's earlier server wins."""
@@ -171,6 +175,7 @@ class _Search:
             whole = self._space.replan(roomy, {**servers[0].changes, **self._lossy})
         except (InputError, UnsupportedError):
             whole = None
+        self.obstacle = whole.problem if whole and not whole.shortfall_bytes else None
         if whole is None or whole.cards > 1 or whole.memory.kv_cache.basis == "given":
             return [1] * len(servers)
         # Recurrent state sets the block size, so splitting it can leave less of a block unused.

@@ -1,20 +1,27 @@
 """Planning from what a real start-up logged."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from kvbudget._errors import InputError, UnsupportedError
-from kvbudget._units import format_size
+from kvbudget._units import GiB, MiB, format_size
 from kvbudget.planning._contract import Engine, Request
 from kvbudget.planning._estimates import estimate_context, known
-from kvbudget.planning._records import Figure, Memory, Plan, Verdict
-from kvbudget.planning._search import Search
+from kvbudget.planning._records import Advice, Figure, Memory, Plan, Verdict
+from kvbudget.planning._search import as_advice
+from kvbudget.planning._settings import as_args
 
 _COSTS = ("weights", "activations", "non_torch", "graphs")
 _LABELS = {"non_torch": "memory outside torch", "kv_cache": "the KV cache"}
 _ROUNDS = 3
+# ECC takes a sixteenth of a card with GDDR memory, and releases lay out weights differently.
+_TOTAL_TOLERANCE, _WEIGHTS_TOLERANCE = 0.08, 0.15
+_LARGEST_CORRECTION = 0.2
+_LEAST_RELIEF_BYTES = 256 * MiB
+
+_Replan = Callable[[Mapping[str, Any], bool], Plan]
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -23,7 +30,9 @@ class LoggedStart:
 
     ``words`` are the model and flags, and ``free_bytes`` was free at the engine's baseline.
     ``figures`` has the tightest rank's bytes under the names of ``Memory``'s fields. ``failure``
-    says why the start failed, and ``remedies`` are changes of settings that may avoid that.
+    says how memory failed the start, and ``remedies`` are changes of settings that may avoid that.
+    ``ran_out`` means that an allocation failed, rather than a check of the engine's. ``error``
+    names a failure that shows no sign of too little memory.
     """
 
     words: tuple[str, ...]
@@ -34,7 +43,9 @@ class LoggedStart:
     kv_tokens: int | None = None
     max_concurrency: float | None = None
     failure: str | None = None
+    ran_out: bool = False
     remedies: Sequence[Mapping[str, Any]] = ()
+    error: str | None = None
 
 
 def plan_logged(
@@ -44,29 +55,39 @@ def plan_logged(
     settings: Mapping[str, Any],
     changes: Mapping[str, Any],
 ) -> Plan:
-    """Correct the estimates until the logged settings give the logged cache; plan from there."""
-    request = _calibrated(engine, request, logged, engine.flags.read(settings))
+    """Plan from a request that ``calibrated`` gave, and hold the result to the log's outcome."""
 
-    def replan(more: Mapping[str, Any], advice: bool = False) -> Plan:
-        chosen = engine.flags.read({**settings, **changes, **more})
-        return engine.plan(attrs.evolve(request, advice=advice), chosen)
+    def replan(more: Mapping[str, Any], advice: bool) -> Plan:
+        chosen = engine.flags.read({**settings, **more})
+        return engine.plan(attrs.evolve(request, advice=advice and request.advice), chosen)
 
-    plan = replan({}, request.advice)
+    before = replan({}, not changes)
+    # A failure that the plan does not foresee stands until a change frees memory for it.
+    unforeseen = logged.failure and (
+        before.fits or (logged.ran_out and before.memory.kv_cache.bytes > 0)
+    )
     if changes:
+        plan = replan(changes, True)
         note = "The estimates are corrected by what the log shows for its own settings."
-        return attrs.evolve(plan, notes=(note, *plan.notes))
+        plan = attrs.evolve(plan, notes=(note, *plan.notes))
+        if not (unforeseen and plan.fits):
+            return plan
+        if _relieves(before.memory, plan.memory, logged, changes):
+            doubt = f"{logged.failure} The log does not show whether these changes free enough."
+            return attrs.evolve(plan, marginal=True, warnings=(doubt, *plan.warnings))
+        problem = f"{logged.failure} These changes free no memory for that."
+        advice = tuple(_remedies(replan, changes, logged))
+        return attrs.evolve(plan, fits=False, problem=problem, advice=advice, pin_args=())
     printed = {"kv_tokens": logged.kv_tokens, "max_concurrency": logged.max_concurrency}
     plan = attrs.evolve(
-        plan,
-        memory=_as_logged(plan.memory, logged),
-        cache=attrs.evolve(plan.cache, **_given(printed)),
+        before,
+        memory=_as_logged(before.memory, logged),
+        cache=attrs.evolve(before.cache, **_given(printed)),
         notes=("Measured figures are from the log.",),
         warnings=(),
     )
     if logged.failure:
-        search = Search(replan, plan)
-        tried = (dict(each) for each in logged.remedies if plan.fits and request.advice)
-        advice = plan.advice or tuple(map(search.describe, filter(search.fits, tried)))
+        advice = tuple(_remedies(replan, {}, logged)) if unforeseen else plan.advice
         return attrs.evolve(
             plan, fits=False, marginal=False, problem=logged.failure, advice=advice, pin_args=()
         )
@@ -77,11 +98,60 @@ def plan_logged(
     return attrs.evolve(plan, warnings=("The log ends early, so the verdict is planned.",))
 
 
+def _relieves(
+    before: Memory, after: Memory, logged: LoggedStart, changes: Mapping[str, Any]
+) -> bool:
+    """Once there is a cache, it takes whatever the other parts give up."""
+    if any(
+        all(str(changes.get(name)) == str(value) for name, value in remedy.items())
+        for remedy in logged.remedies
+    ):
+        return True
+    if "kv_cache" in logged.figures:
+        return after.headroom.bytes - before.headroom.bytes >= _LEAST_RELIEF_BYTES
+    was, now = (each.weights.bytes + each.activations.bytes for each in (before, after))
+    return was - now >= _LEAST_RELIEF_BYTES
+
+
+def _remedies(replan: _Replan, changes: Mapping[str, Any], logged: LoggedStart) -> Iterator[Advice]:
+    """A remedy that leaves too small a cache is completed by the engine's own advice."""
+    for remedy in logged.remedies:
+        try:
+            plan = replan({**changes, **remedy}, True)
+        except (InputError, UnsupportedError):
+            continue
+        args = as_args(remedy)
+        if plan.fits:
+            yield as_advice(remedy, plan)
+        further = [each for each in plan.advice if not set(each.args[::2]) & set(args[::2])]
+        yield from (attrs.evolve(each, args=(*args, *each.args)) for each in further[:1])
+
+
 def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _calibrated(engine: Engine, request: Request, logged: LoggedStart, settings: Any) -> Request:
+def calibrated(
+    engine: Engine, request: Request, logged: LoggedStart, settings: Mapping[str, Any]
+) -> Request | None:
+    """Correct the estimates until the logged settings give the logged cache.
+
+    Gives None if the log's figures cannot be those of the request's model and card.
+    """
+    total, chosen = request.card.total_bytes, engine.flags.read(settings)
+    if abs((logged.total_bytes or total) - total) > _TOTAL_TOLERANCE * total:
+        return None
+    weights = engine.plan(attrs.evolve(request, advice=False), chosen).memory.weights.bytes
+    error = abs(logged.figures.get("weights", weights) - weights)
+    if error > max(GiB, _WEIGHTS_TOLERANCE * weights):
+        return None
+    request = _corrected(engine, request, logged, chosen)
+    held = sum(logged.figures.get(name, 0) for name in ("weights", "kv_cache"))
+    implausible = held > total or abs(request.correction_bytes) > _LARGEST_CORRECTION * total
+    return None if implausible and not logged.total_bytes else request
+
+
+def _corrected(engine: Engine, request: Request, logged: LoggedStart, settings: Any) -> Request:
     request = attrs.evolve(
         request, card=attrs.evolve(request.card, **_given({"total_bytes": logged.total_bytes}))
     )
@@ -112,9 +182,10 @@ def _as_logged(memory: Memory, logged: LoggedStart) -> Memory:
     if logged.total_bytes and logged.free_bytes is not None:
         figures["context"] = known(logged.total_bytes - logged.free_bytes, "measured")
     planned = {name: getattr(memory, name) for name in _COSTS}
+    figures.setdefault("weights", memory.weights)
     missing = {name: max(0, planned[name].bytes) for name in _COSTS if name not in figures}
     rest = sum(each.bytes for each in planned.values())
-    rest = max(0, rest - sum(logged.figures.get(name, 0) for name in _COSTS))
+    rest = max(0, rest - sum(figures[name].bytes for name in _COSTS if name in figures))
     for name, nbytes in missing.items():
         share = rest * nbytes // max(sum(missing.values()), 1)
         figures[name] = Figure(bytes=share, low=0, high=rest, basis="estimated")

@@ -1,7 +1,7 @@
 """Looking for the smallest changes of settings that make a model fit."""
 
 import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kvbudget._errors import InputError, UnsupportedError
@@ -70,10 +70,14 @@ class Search:
     def describe(self, changes: Changes) -> Advice:
         plan = self.attempt(changes)
         assert plan is not None
-        count = plan.cache.resident_requests
-        summary = (
-            f"{format_size(plan.memory.kv_cache.bytes)} of cache"
-            f"{f' on each of {plan.cards} cards' if plan.cards > 1 else ''}, holding {count:,} "
-            f"request{'s' * (count != 1)} of {plan.settings['max_model_len']:,} tokens"
-        )
-        return Advice(args=as_args(changes), summary=summary, marginal=plan.marginal)
+        return as_advice(changes, plan)
+
+
+def as_advice(changes: Mapping[str, Any], plan: Plan) -> Advice:
+    count = plan.cache.resident_requests
+    summary = (
+        f"{format_size(plan.memory.kv_cache.bytes)} of cache"
+        f"{f' on each of {plan.cards} cards' if plan.cards > 1 else ''}, holding {count:,} "
+        f"request{'s' * (count != 1)} of {plan.settings['max_model_len']:,} tokens"
+    )
+    return Advice(args=as_args(changes), summary=summary, marginal=plan.marginal)

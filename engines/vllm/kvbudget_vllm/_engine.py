@@ -27,6 +27,9 @@ _IMAGES = {"cuda": rf"(?:^|/)vllm-openai[\w-]*{_TAG}", "ascend": rf"(?:^|/)vllm-
 class VllmEngine:
     """One release of vLLM. A fork makes its own with ``fork``."""
 
+    variables = r"(VLLM|NCCL|HCCL|ASCEND|PYTORCH|TORCH|FLASHINFER)_\w+"
+    across_nodes = r"ray|-n|-dp[a-z]|--(nnodes|headless|data-parallel-(?!size$).*)"
+
     def __init__(self, release: Release) -> None:
         self._release = release
         self.name: str = release.name

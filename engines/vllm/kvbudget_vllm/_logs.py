@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from kvbudget import GiB
+from kvbudget import GiB, MiB
 from kvbudget.planning.toolkit import LoggedStart, flag
 
 _ARGUMENTS, _ENGINE = "non-default args: ", " LLM engine (v"
@@ -15,6 +15,7 @@ _LONGEST_LINE = 20_000
 _NUMBER = r"(-?\d{1,9}(?:\.\d+)?)"
 _WANTED_LINE = re.compile(
     r"memory|Memory|cache|Cache|took|LLM engine|args: |prefill|oncurrency|rror|startup|failed"
+    r"|Killed"
 )
 _ASCEND = re.compile(
     r"plugin ascend|vllm.ascend|NPU (graph|free|out of)|ACL graph|weights took [\d.]+ GB"
@@ -38,6 +39,8 @@ _KEPT_FIELDS = {
     "eplb_config": (),
     "structured_outputs_config": (),
 }
+_OUT_OF_MEMORY = re.compile(r"(CUDA|HIP|NPU)( error:)? out of memory|OutOfMemoryError")
+_PROGRESS = re.compile(r"took [\d.]+ Gi?B|KV cache (size|memory):|args: | LLM engine ")
 _UTILIZATION_STEP = 0.05
 
 
@@ -61,6 +64,12 @@ def read_log(text: str) -> LoggedStart | None:
     tokens = _last(r"KV cache size: ([\d,]+) tokens", text)
     concurrency = _last(rf"tokens per request: {_NUMBER}x", text)
     failure, remedies = _failure(text, settings)
+    ran_out = None if failure else _OUT_OF_MEMORY.search(text)
+    if ran_out:
+        failure, remedies = _ran_out(text[: ran_out.start()], settings)
+        if others := _neighbours_bytes(text[ran_out.start() :].partition("\n")[0]):
+            failure += f" Other processes held {others / GiB:.2f} GiB of it."
+            free = free or [each - others for each in total]
     return LoggedStart(
         words=tuple(_words(settings)),
         release=release,
@@ -70,7 +79,9 @@ def read_log(text: str) -> LoggedStart | None:
         kv_tokens=int(tokens.replace(",", "")) if tokens else None,
         max_concurrency=float(concurrency) if concurrency else None,
         failure=failure,
+        ran_out=bool(ran_out),
         remedies=remedies,
+        error=None if failure else _other_error(text),
     )
 
 
@@ -191,13 +202,27 @@ def _failure(text: str, settings: dict[str, Any]) -> tuple[str | None, list[dict
             f"had {found[2]}.",
             [{"max_num_seqs": int(found[2])}],
         )
-    if found := re.search(r"(CUDA|HIP|NPU)( error:)? out of memory|OutOfMemoryError", text):
-        return _ran_out(text[: found.start()], settings)
-    if re.search(r"Engine core initialization failed|EngineCore failed to start", text):
-        found = re.search(r"\b(?!Runtime)([A-Z]\w{1,40}Error):", text)
-        cause = found[1] if found else "an error"
-        return f"The start failed with {cause}, and no known sign of too little memory.", []
     return None, []
+
+
+def _neighbours_bytes(message: str) -> int:
+    """In a container torch cannot tell which process is itself, and lists it with the others."""
+    if "this process has" not in message:
+        return 0
+    sizes = re.findall(rf"Process \d+ has {_NUMBER} ([MG])iB", message)
+    return round(sum(float(size) * (GiB if unit == "G" else MiB) for size, unit in sizes))
+
+
+def _other_error(text: str) -> str | None:
+    """An error that the start got past, as optional imports log, does not count."""
+    if "startup complete" in text:
+        return None
+    rest = _PROGRESS.split(text)[-1]
+    failed = re.search(r"Engine core initialization failed|EngineCore failed to start", text)
+    if failed or re.search(r"ERROR.*\wError:", rest):
+        found = re.search(r"\b(?!Runtime)([A-Z]\w{1,40}Error):", rest)
+        return found[1] if found else "an error"
+    return "SIGKILL" if re.search(r"\bKilled\b", rest) else None
 
 
 def _ran_out(before: str, settings: dict[str, Any]) -> tuple[str, list[dict[str, Any]]]:

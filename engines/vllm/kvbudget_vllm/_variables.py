@@ -63,19 +63,20 @@ def read_variables(environment: Mapping[str, str], table: Options, platform: str
     """Values are never shown, since a variable may hold a secret."""
     values: dict[str, Any] = {}
     for name in filter(table.has, environment):
-        text = environment[name]
         if name in _READERS:
             try:
-                values[name.lower()] = _READERS[name](text)
+                values[name.lower()] = _READERS[name](environment[name])
             except InputError as error:
                 raise InputError(f"{name} {error}; change or unset it") from None
         elif platform == "rocm" or not name.startswith("VLLM_ROCM_"):
-            _check_harmless(name, text.strip(), _unmodelled(table)[name])
+            _check_harmless(name, environment, _unmodelled(table)[name])
     return Variables(**values)
 
 
-def _check_harmless(name: str, text: str, option: Option) -> None:
-    if option.feature and not re.fullmatch(f"|{option.neutral or ''}", text, re.I | re.DOTALL):
+def _check_harmless(name: str, environment: Mapping[str, str], option: Option) -> None:
+    """A manifest may leave a value to the cluster, so one that cannot matter is not read."""
+    neutral = f"|{option.neutral or ''}"
+    if option.feature and not re.fullmatch(neutral, environment[name].strip(), re.I | re.DOTALL):
         raise UnsupportedError(
             f"this value of {name} is for {option.feature}, whose memory is not modelled; unset it"
         )
