@@ -95,16 +95,42 @@ def test_a_thread_that_runs_on_is_noted(device):
         kvbudget.kv_budget(measured, 0.9)
 
 
+def test_a_task_that_the_workload_only_scheduled_is_refused(device):
+    async def main():
+        kvbudget.profile(device, lambda: asyncio.ensure_future(asyncio.sleep(0)) and None)
+
+    with pytest.raises(kvbudget.InputError, match="did not run"):
+        asyncio.run(main())
+
+
 async def stream():
     yield
 
 
 @pytest.mark.parametrize(
     "workload",
-    [stream, lambda: asyncio.sleep(0), lambda: (_ for _ in "a"), lambda: map(print, "a")],
-    ids=["async generator", "coroutine", "generator", "map"],
+    [
+        *(stream, lambda: asyncio.sleep(0), lambda: (_ for _ in "a"), lambda: map(print, "a")),
+        lambda: {"output": asyncio.sleep(0)},
+    ],
+    ids=["async generator", "coroutine", "generator", "map", "in a dict"],
 )
 @pytest.mark.parametrize("measure", [kvbudget.profile, kvbudget.graph_cost])
 def test_work_that_has_not_started_is_refused(device, workload, measure):
     with pytest.raises(kvbudget.InputError, match="did not run"):
         measure(device, workload)
+
+
+def test_a_batch_that_fragments_only_a_warm_cache_is_covered_by_repeating_it():
+    card = kvbudget.open_device("fake:l4")
+    card.allocate(8 * GiB)
+
+    def batch():
+        for handle in [card.allocate(mebibytes << 20) for mebibytes in (2, 11, 12, 2048)]:
+            card.release(handle)
+
+    measured = kvbudget.profile(card, lambda: (batch(), batch()))
+    card.allocate(kvbudget.kv_budget(measured, utilization=0.98).available_bytes)
+    for _ in range(8):
+        batch()
+    assert card.mem_get_info()[0] < GiB

@@ -94,6 +94,9 @@ def check_what_a_card_would_refuse():
         dist.all_reduce(torch.ones(1, device=f"{KIND}:0"))
     with pytest.raises(RuntimeError, match="cpu"):
         dist.all_reduce(torch.ones(1))
+    if KIND == "cuda":
+        with pytest.raises(TypeError, match="Short"):
+            dist.all_reduce(torch.ones(1, dtype=torch.int16, device=KIND))
     with pytest.raises(ValueError, match="contiguous"):
         dist.all_reduce(torch.ones(4, 4, device=KIND)[:, :2])
 

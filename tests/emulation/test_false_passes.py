@@ -71,11 +71,21 @@ def test_new_memory_can_be_filled_in_part_by_part(fake):
         (torch.bfloat16, torch.linalg.inv),
         (torch.float16, torch.linalg.cholesky),
         (torch.complex64, lambda x: x.sort()),
+        (torch.int32, lambda x: torch.nn.functional.cross_entropy(x.float(), x[0])),
     ],
 )
 def test_an_operator_has_no_kernel_for_some_types(fake, size, dtype, call):
     with pytest.raises(RuntimeError):
         call(torch.empty(size, size, dtype=dtype, device="cuda"))
+
+
+@pytest.mark.parametrize("size", [4, 4096])
+@pytest.mark.parametrize("write", ["add_", "copy_", "mul_"])
+def test_an_expanded_tensor_cannot_be_written_to(fake, size, write):
+    expanded = torch.randn(1, size, device="cuda").expand(size, size)
+    with pytest.raises(RuntimeError, match="single memory location"):
+        getattr(expanded, write)(torch.randn(size, size, device="cuda"))
+    expanded.zero_()
 
 
 def test_a_card_without_fp8_cannot_multiply_in_it():

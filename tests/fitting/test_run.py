@@ -119,6 +119,7 @@ def test_one_snapshot_holds_every_process(job, tmp_path):
     """
     for _ in "new", "replaced":
         run(job(source), "fake:l4,count=2", snapshot=tmp_path / "run.pickle")
+    assert "No snapshot" in run(job("pass"), "fake:l4", snapshot=tmp_path / "run.pickle").notes[-1]
     snapshot = pickle.loads((tmp_path / "run.pickle").read_bytes())
     first, second = (
         [e for e in each if e["action"] == "alloc"] for each in snapshot["device_traces"]

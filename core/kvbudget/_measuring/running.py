@@ -4,6 +4,7 @@ import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
@@ -17,9 +18,16 @@ def call(workload: Callable[[], object]) -> object:
     """Call the workload, and wait for any futures that it returns."""
     if not callable(workload):
         raise InputError(f"pass the function that runs the workload, not its result, {workload!r}")
+    earlier = _tasks()
     result = workload()
+    if left := _tasks() - earlier:
+        raise InputError(
+            f"the workload left {len(left)} asyncio tasks, so their work did not run; profile it "
+            "in a thread, as lambda: asyncio.run(work())"
+        )
     future_type: Any = getattr(sys.modules.get("concurrent.futures"), "Future", ())
-    for each in result if isinstance(result, list | tuple) else [result]:
+    parts = list(result.values()) if isinstance(result, dict) else result
+    for each in parts if isinstance(parts, list | tuple | set) else [parts]:
         if isinstance(each, future_type):
             each.result()
         elif isinstance(each, Awaitable | AsyncGeneratorType | GeneratorType | map):
@@ -30,6 +38,13 @@ def call(workload: Callable[[], object]) -> object:
                 "function, such as lambda: asyncio.run(work())"
             )
     return result
+
+
+def _tasks() -> set[object]:
+    """Those of this thread's running loop, which cannot start before the workload returns."""
+    with suppress(KeyError, RuntimeError):
+        return set(sys.modules["asyncio"].all_tasks())
+    return set()
 
 
 def call_with_threads(workload: Callable[[], object]) -> list[str]:

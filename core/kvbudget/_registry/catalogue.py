@@ -80,7 +80,9 @@ def cards_named(name: str) -> tuple[Card, ...]:
     # A Kubernetes label may come with its key, as in nvidia.com/gpu.product=NVIDIA-L4.
     wanted = _squeezed(re.sub(r"^\s*[\w.-]+/[\w.-]+\s*[=:]", "", name[:_LONGEST_NAME]))
     exact = tuple(card for card in cards if wanted in map(_squeezed, _names(card)))
-    return exact or tuple(card for card in cards if _describes(wanted, card))
+    # One vendor's alias must not hide another's card.
+    others = [card for card in cards if all(card.platform != each.platform for each in exact)]
+    return (*exact, *(card for card in others if _describes(wanted, card)))
 
 
 def _names(card: Card) -> list[str]:

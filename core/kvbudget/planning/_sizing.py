@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from kvbudget import rules
 from kvbudget._budget import Budget
+from kvbudget._errors import InputError
 from kvbudget.planning._contract import Request
 from kvbudget.planning._estimates import added, known
 from kvbudget.planning._records import Basis, Figure, Memory
@@ -93,6 +94,8 @@ def divide_card(
     # The cache is smallest when every cost is at its highest.
     usages = [_usage(total, utilization, estimates, end) for end in ("bytes", "high", "low")]
     budgets = [rule(usage) for usage in usages]
+    if not all(isinstance(each, Budget) for each in budgets):
+        raise InputError("an engine's rule must give a Budget; make one with usage.budget(...)")
     caches = [each.available_bytes if cache_bytes is None else cache_bytes for each in budgets]
     spare = [
         usage.free_bytes - usage.transient_bytes - usage.graph_bytes - cache

@@ -62,6 +62,9 @@ def check_types(
     dtypes = tuple([each.dtype for each in tensors_in(list(arguments.values()))])
     if operator.name in _TAKE_ONE_TYPE:
         _check_one_type(operator, arguments)
+    elif operator.name.startswith("nll_loss") and session.device_type == "cuda":
+        if (index := arguments["target"].dtype) not in (torch.int64, torch.uint8):
+            raise RuntimeError(f"{operator.name} expected targets of type Long, but got {index}")
     elif operator.name == "_scaled_mm" and not session.card.has("fp8"):
         raise RuntimeError(f"_scaled_mm needs fp8 kernels, which the {session.card.name} lacks")
     if _EVERY_KERNEL_HAS.issuperset(dtypes) and not operator.name.startswith(_FOR_INTEGERS_ONLY):

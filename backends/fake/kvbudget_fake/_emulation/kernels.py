@@ -17,7 +17,7 @@ from kvbudget_fake._emulation import (
 )
 from kvbudget_fake._emulation.contents import Operand
 from kvbudget_fake._emulation.distributed import collectives
-from kvbudget_fake._emulation.launching import launch, submit
+from kvbudget_fake._emulation.launching import check_no_overlap, launch, submit
 from kvbudget_fake._emulation.layouts import META, Layout, infer
 from kvbudget_fake._emulation.operators import describe
 from kvbudget_fake._emulation.reading import host_values, require_values
@@ -77,6 +77,7 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
         source = torch.tensor(source, dtype=target.dtype)
     source = source.detach()  # A subclass may guard its shape.
     source.expand(target.shape)  # Raises torch's own error if the shapes do not fit.
+    check_no_overlap(target)
     scratch.stage_copy(target, source)
     if target.is_cpu:
         download = functools.partial(_download, target, operand(source))

@@ -17,6 +17,9 @@ from kvbudget_fake._emulation.reading import require_values
 from kvbudget_fake._emulation.session import Session, current_emulation, shown_for
 from kvbudget_fake._emulation.tensors import new_tensor, operand, place
 
+# These write one value, so the order of the writes cannot matter.
+_MAY_OVERLAP = "fill", "zero", "masked_fill"
+
 
 def launch(operator: Operator, arguments: dict[str, Any]) -> Any:
     session = common_session(operator, arguments)
@@ -29,12 +32,23 @@ def launch(operator: Operator, arguments: dict[str, Any]) -> Any:
     check_types(session, operator, arguments, [layouts, resized])
     written = [each for name in operator.written for each in tensors_in(arguments.get(name))]
     for tensor, layout in zip(written, resized, strict=True):
+        if operator.pointwise and not operator.name.startswith(_MAY_OVERLAP):
+            check_no_overlap(tensor)
         if tensor.shape != layout.shape:
             place(tensor, tensor.untyped_storage(), tensor.storage_offset(), layout)
     results = _allocate_results(session, operator, arguments, layouts)
     scratch.take(session, operator, arguments, results)
     submit(session, operator, arguments, _new_among(operator, results))
     return results[0] if len(results) == 1 else tuple(results) or None
+
+
+def check_no_overlap(target: torch.Tensor) -> None:
+    strides = target.stride()
+    if 0 in strides and any(n > 1 and not s for n, s in zip(target.shape, strides, strict=True)):
+        raise RuntimeError(
+            "unsupported operation: more than one element of the written-to tensor refers to a "
+            "single memory location. Please clone() the tensor before performing the operation."
+        )
 
 
 def cannot_run(name: str) -> UnsupportedError:

@@ -49,6 +49,9 @@ class Rehearsal:
                 )
             elif len(events) >= snapshots.MOST_EVENTS:
                 notes.append(f"The snapshot has only the last events of card {ledger.index}.")
+        if merged and not any(merged["device_traces"]):
+            merged = None  # It would replace an earlier one that has something to show.
+            notes.append("No snapshot was written, as nothing was allocated.")
         return LaunchReport(
             peak_bytes=[ledger.peak_bytes for ledger in ledgers],
             process_ids=trace.processes(),

@@ -186,6 +186,9 @@ def _check_tensors(rank: Rank, name: str, arguments: dict[str, Any]) -> None:
     for tensor in tensors_in(list(arguments.values())):
         if tensor.is_sparse:
             raise unsupported("collectives of sparse tensors are not emulated")
+        is_nccl = rank.is_vendors and rank.session.device_type == "cuda"
+        if is_nccl and tensor.dtype == torch.int16 and "reduce_op" in arguments:
+            raise TypeError("NCCL cannot reduce tensors of type Short")
         # The parts of a list are copied one by one, and so may have any strides.
         checked = rank.is_vendors and name not in _FLATTENED
         if checked and not torch.ops.aten.is_non_overlapping_and_dense(tensor):
