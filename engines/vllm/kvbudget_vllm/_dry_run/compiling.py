@@ -1,8 +1,9 @@
-"""Standing in for torch.compile, which would take minutes, and for all but the largest graphs."""
+"""Standing in for torch.compile, which would take minutes."""
 
 import inspect
+from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from vllm import envs
@@ -19,54 +20,12 @@ from kvbudget.planning.emulated import Host, Meter
 _FUSED_HIDDEN_STATES = 3
 
 
-class GraphSizes(NamedTuple):
-    """The sizes that vLLM meant to capture: in tokens, and for decoding in requests."""
-
-    tokens: list[int]
-    requests: list[int]
-
-    def count(self, config: Any) -> int:
-        """Count the graphs, once the attention backends have settled which kinds there are."""
-        mode, sequences = (
-            config.compilation_config.cudagraph_mode,
-            config.scheduler_config.max_num_seqs,
-        )
-        decoding = self.requests or [
-            n for n in self.tokens if n <= sequences * _query_length(config)
-        ]
-        mixed = len(self.tokens) * (mode.mixed_mode().name != "NONE")
-        whole = mixed + len(decoding) * mode.separate_routine()
-        return int(whole * (2 if config.lora_config else 1))  # With adapters and without.
-
-
-def _query_length(config: Any) -> int:
-    speculation = config.speculative_config
-    return 1 + (speculation.num_speculative_tokens or 0) if speculation else 1
-
-
-def keep_largest_graphs(config: Any) -> GraphSizes:
-    """They set the size of the graphs' pool. The others would cost only time here."""
-    compilation = config.compilation_config
-    tokens = getattr(compilation, "prefill_cudagraph_capture_token_sizes", None)
-    requests = getattr(compilation, "decode_cudagraph_capture_request_sizes", None)
-    sizes = GraphSizes(
-        list(tokens or compilation.cudagraph_capture_sizes or ()), list(requests or ())
-    )
-    sequences = config.scheduler_config.max_num_seqs
-    for name, listed in vars(compilation).items():
-        if "cudagraph_capture" in name and type(listed) is list and listed:
-            limit = sequences * (1 if "request" in name else _query_length(config))
-            decoding = [each for each in listed if each <= limit]
-            listed[:] = sorted({max(listed), *decoding[-1:]})
-    return sizes
-
-
 class Compiler:
     """A compiled model runs eagerly, with vLLM's own fused kernels in place of Inductor's."""
 
     def __init__(self, host: Host, config: Any, meter: Meter, *, cold: bool) -> None:
         self._host, self._config, self._meter, self._cold = host, config, meter, cold
-        self.on_compile = lambda: None
+        self.on_compile: Callable[[], None] = lambda: None
         compilation = config.compilation_config
         self._ahead_of_time = envs.VLLM_USE_AOT_COMPILE and compilation.backend != "eager"
         self._cold |= envs.VLLM_DISABLE_COMPILE_CACHE

@@ -8,9 +8,10 @@ from typing import Any
 
 import attrs
 
-from kvbudget import format_size, rules
+from kvbudget import format_size
 from kvbudget.planning import Advice, Memory, Plan, Stage, Verdict, config_fingerprint
 from kvbudget.planning.emulated import Failure, Host, Job
+from kvbudget.rules import requested as share_of_card
 from kvbudget_vllm._dry_run import blocks
 from kvbudget_vllm._dry_run.stage import Report
 
@@ -40,7 +41,6 @@ class Outcome:
 
 def verdict(outcome: Outcome) -> Verdict:
     host, reports = outcome.host, outcome.reports
-    assumed = [each for report in reports for each in report.assumptions] or host.assumptions()
     chosen = [found[1] for found in map(_CHOICE.match, outcome.messages) if found]
     chosen = [each.partition(" ")[2] for each in chosen]
     common: dict[str, Any] = {
@@ -51,13 +51,13 @@ def verdict(outcome: Outcome) -> Verdict:
         "backends": tuple(
             dict.fromkeys([*(b for each in reports for b in each.backends), *chosen])
         ),
-        "assumptions": tuple(dict.fromkeys(assumed)),
         "warnings": (*dict.fromkeys(outcome.warnings), *_unloaded(host)),
     }
     measured = bool(reports) and all(each.meter.has_profile for each in reports)
     costs = [blocks.block_bytes(each) for each in outcome.worker_configs] or [0] * len(reports)
     memories = [_memory(outcome, *each) for each in zip(reports, costs, strict=False) if measured]
     tightest = min(range(len(memories)), key=lambda at: _room(outcome, at, costs), default=None)
+    common["assumptions"] = reports[tightest or 0].assumptions if reports else host.assumptions()
     profile = None if tightest is None else reports[tightest].meter.profile(_labels(outcome))
     host.keep(profile, [each.history for each in reports if each.history])
     if outcome.failure:
@@ -121,7 +121,7 @@ def _memory(outcome: Outcome, report: Report, block_cost: int) -> Memory:
     overridden = cache_config.num_gpu_blocks_override is not None
     sized_late = outcome.pool and (extensible or overridden)
     charged = ["weights", "activations", "non_torch", *["graphs"] * report.charges_graphs]
-    requested = rules.requested(outcome.host.card.total_bytes, _utilization(outcome.config))
+    requested = share_of_card(outcome.host.card.total_bytes, _utilization(outcome.config))
     if extensible and _utilization(outcome.config) == 1:
         charged.append("context")
     return report.meter.memory(
@@ -158,8 +158,8 @@ def _settings(config: Any) -> dict[str, Any]:
 
 def _labels(outcome: Outcome) -> dict[str, str]:
     settings = _settings(outcome.config)
-    names = "dtype", "max_num_batched_tokens", "max_num_seqs"
-    names += "tensor_parallel_size", "pipeline_parallel_size"
+    names = ["dtype", "max_num_batched_tokens", "max_num_seqs"]
+    names += ["tensor_parallel_size", "pipeline_parallel_size"]
     labels = {name: str(settings[name]) for name in names}
     labels |= {"device": outcome.host.card.name, "dry_run": outcome.host.engine}
     if (path := Path(outcome.config.model_config.model, "config.json")).exists():

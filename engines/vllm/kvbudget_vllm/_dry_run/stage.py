@@ -1,5 +1,6 @@
 """The one worker that stands for a pipeline stage, and the readings of its card."""
 
+import inspect
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,15 +9,18 @@ import torch
 from vllm import envs
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from kvbudget.planning import Assumption
+from kvbudget.planning import Assumption, Figure
 from kvbudget.planning.emulated import Host, Job, Meter
 from kvbudget.planning.toolkit import (
     around,
-    estimate_graphs,
+    estimate_communicator,
+    estimate_multicast,
     estimate_non_torch,
 )
-from kvbudget_vllm._dry_run.compiling import Compiler, GraphSizes, keep_largest_graphs
+from kvbudget_vllm._dry_run.compiling import Compiler
+from kvbudget_vllm._dry_run.graphs import Graphs
 from kvbudget_vllm._dry_run.weights import use_dummy_weights
+from kvbudget_vllm._estimates import hccl_buffers
 
 _PHASES = {
     "determine_available_memory": "profile",
@@ -24,16 +28,6 @@ _PHASES = {
     "compile_or_warm_up_model": "warm-up",
 }
 _FLASHINFER_ALL_REDUCE = "VLLM_ALLREDUCE_USE_FLASHINFER"
-
-
-def estimate_communicator(card: Any, *, first: bool) -> Any:
-    nbytes = min(card.overheads.communicator_bytes, card.total_bytes // 80) // (1 if first else 2)
-    return around(nbytes, nbytes / 2, nbytes / 2)
-
-
-def estimate_multicast(card: Any) -> Any:
-    nbytes = 1536 << 20 if (card.compute_capability or (0,))[0] in (9, 10) else 0
-    return around(nbytes, nbytes, nbytes / 4)
 
 
 class Report(NamedTuple):
@@ -59,17 +53,18 @@ class Report(NamedTuple):
 class Stage:
     def __init__(self, host: Host, job: Job, config: Any) -> None:
         self._host, self._job, self._config = host, job, config
-        self._graphs = GraphSizes([], [])
         self._worker: Any = None
         self._available_bytes: int | None = None
-        self._communicators = self._graph_bytes = 0
-        self._has_multicast = self._is_estimating = self._charges_graphs = False
+        self._communicators = 0
+        self._has_multicast = False
         if job.snapshot:
             host.simulation.record_history()
         self._meter = Meter(host)
+        self._graphs = Graphs(host, config, self._meter)
         host.simulation.on_communicator(self._add_communicator)
         use_dummy_weights(host, config)
         Compiler(host, config, self._meter, cold=job.cold).on_compile = self._compiled
+        self._exchanges_over_nvlink = _replace_nvlink_exchange(config)
         # FlashInfer's all-reduce shares memory between processes, so only its workspace is taken.
         self._reduces_by_flashinfer = getattr(envs, _FLASHINFER_ALL_REDUCE, False)
         os.environ[_FLASHINFER_ALL_REDUCE] = "0"
@@ -88,11 +83,17 @@ class Stage:
         WorkerWrapperBase.init_device = and_mark
         self._host.begin("device")
         start_worker()
-        self._graphs = keep_largest_graphs(self._config)  # Loading a drafter checks them again.
         self._meter.loaded(getattr(self._runner, "model_memory_usage", None))
-        self._meter.take(estimate_non_torch(self._host.card, 1))
-        self._wrap("profile_cudagraph_memory", self._estimate_graphs)
-        self._wrap("capture_model", self._capture_graphs)
+        parallel = self._config.parallel_config
+        ranks = parallel.world_size * parallel.data_parallel_size
+        self._meter.take("kernels and libraries", estimate_non_torch(self._host.card, ranks))
+        if self._host.card.platform == "ascend" and (size := os.environ.get("HCCL_BUFFSIZE")):
+            self._meter.take("HCCL_BUFFSIZE", hccl_buffers(int(size), ranks))
+        if self._exchanges_over_nvlink:
+            self._meter.take(
+                "FlashInfer's exchange between experts", _exchange_buffers(self._config)
+            )
+        self._graphs.watch(self._runner, all_sizes=self._job.all_graphs)
 
     def call(self, method: object, run: Callable[[], Any]) -> Any:
         """Run one of the worker's methods."""
@@ -114,8 +115,9 @@ class Stage:
         if (cache := getattr(self._runner, "extensible_kv_cache", None)) is not None:
             growth = getattr(cache, "torch_reserve_growth_bytes", 0)
             self._meter.raise_transient(max(cache.reserved_headroom_bytes, growth))
+        graph_bytes = self._graphs.settle()
         self._meter.finished(started=started)
-        models = [getattr(self._runner, "model", None)] if started else []
+        models: list[Any] = [getattr(self._runner, "model", None)] if started else []
         parameters = [
             p for each in models if hasattr(each, "parameters") for p in each.parameters()
         ]
@@ -134,11 +136,11 @@ class Stage:
             tensor_bytes=_storage_bytes(getattr(self._runner, "kv_caches", ()))
             if cache is None
             else None,
-            graph_bytes=self._graph_bytes,
+            graph_bytes=graph_bytes,
             charges_unused=hasattr(self._worker, "total_consumed"),
-            charges_graphs=self._charges_graphs or cache is not None,
+            charges_graphs=self._graphs.charged or cache is not None,
             backends=[each.__name__ for each in backends],
-            assumptions=self._host.assumptions(),
+            assumptions=(*self._meter.assumptions(), *self._host.assumptions()),
             history=self._host.simulation.history() if self._job.snapshot else None,
         )
 
@@ -149,12 +151,10 @@ class Stage:
     def _layers(self) -> int:
         return int(self._config.model_config.get_num_layers(self._config.parallel_config))
 
-    def _wrap(self, name: str, wrapper: Callable[[Callable[[], Any]], Any]) -> None:
-        if method := getattr(self._runner, name, None):
-            setattr(self._runner, name, lambda *a, **k: wrapper(lambda: method(*a, **k)))
-
     def _add_communicator(self) -> None:
-        self._meter.take(estimate_communicator(self._host.card, first=not self._communicators))
+        self._meter.take(
+            "communicators", estimate_communicator(self._host.card, first=not self._communicators)
+        )
         self._communicators += 1
 
     def _compiled(self) -> None:
@@ -162,33 +162,42 @@ class Stage:
             self._add_multicast()
 
     def _add_multicast(self) -> None:
-        if not self._has_multicast and self._config.parallel_config.tensor_parallel_size > 1:
+        card, ranks = self._host.card, self._config.parallel_config.tensor_parallel_size
+        if card.overheads.multicast_bytes and ranks > 1 and not self._has_multicast:
             self._has_multicast = True
-            self._meter.take(estimate_multicast(self._host.card))
+            self._meter.take("all-reduce buffers", estimate_multicast(card, _all_reduce_buffers()))
 
-    def _graphs_estimate(self) -> Any:
-        count = self._graphs.count(self._config)
-        return estimate_graphs(self._host.card, graphs=count, layers=self._layers(), sequences=0)
 
-    def _estimate_graphs(self, estimate: Callable[[], int]) -> int:
-        """vLLM captures some graphs and extrapolates. A release that captures none charges none."""
-        self._meter.profiled()
-        device = self._host.simulation.device
-        released, self._is_estimating = device.allocator_stats().released_bytes, True
-        nbytes = estimate()
-        self._is_estimating = False
-        if device.allocator_stats().released_bytes == released:
-            return nbytes
-        self._charges_graphs = True
-        return int(nbytes + self._graphs_estimate().bytes)
+def _all_reduce_buffers() -> int:
+    """FlashInfer's mnnvl workspace is one buffer, and its trtllm workspace three."""
+    from vllm.distributed import get_tp_group
+    from vllm.distributed.device_communicators import flashinfer_all_reduce
 
-    def _capture_graphs(self, capture: Callable[[], int | None]) -> int | None:
-        nbytes = capture()
-        if self._is_estimating:
-            return nbytes
-        self._meter.take(estimate := self._graphs_estimate())
-        self._graph_bytes = max(self._graph_bytes, (nbytes or 0) + estimate.bytes)
-        return nbytes if nbytes is None else int(nbytes + estimate.bytes)
+    choose: Any = getattr(flashinfer_all_reduce, "_resolve_fi_ar_backend", lambda: "trtllm")
+    chosen = choose(get_tp_group().cpu_group) if inspect.signature(choose).parameters else choose()
+    return 1 if "mnnvl" in chosen else 3
+
+
+def _replace_nvlink_exchange(config: Any) -> bool:
+    """It maps other ranks' memory. Gathering every rank's tokens gives experts the same batch."""
+    drafter = getattr(config.speculative_config, "draft_parallel_config", None)
+    parallel = config.parallel_config
+    if not (parallel.all2all_backend or "").startswith(("flashinfer_nvlink", "flashinfer_all2all")):
+        return False
+    for each in filter(None, (parallel, drafter)):
+        each.all2all_backend = "allgather_reducescatter"
+    return bool(parallel.enable_expert_parallel and parallel.data_parallel_size > 1)
+
+
+def _exchange_buffers(config: Any) -> Figure:
+    """They hold a batch from each rank: as sent, in 4 to 16 bits, and as returned, in 16."""
+    ranks = config.parallel_config.data_parallel_size * config.parallel_config.tensor_parallel_size
+    values = (
+        ranks
+        * config.scheduler_config.max_num_batched_tokens
+        * config.model_config.get_hidden_size()
+    )
+    return around(3 * values, values, values)
 
 
 def _storage_bytes(caches: Any) -> int | None:
