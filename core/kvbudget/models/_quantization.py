@@ -29,10 +29,14 @@ class Format(NamedTuple):
         return self.tile_inputs != _WHOLE_ROW
 
     def nbytes(self, matrix: Matrix) -> int:
+        return sum(self.tensors(matrix))
+
+    def tensors(self, matrix: Matrix) -> tuple[int, int]:
+        """The bytes of the weights, and of their scales."""
         tiles = ceil_div(matrix.outputs, self.tile_outputs)
         tiles *= ceil_div(matrix.inputs, self.tile_inputs)
-        bits = matrix.outputs * matrix.inputs * self.bits + tiles * self.scale_bits
-        return matrix.copies * ceil_div(bits, 8)
+        weights = ceil_div(matrix.outputs * matrix.inputs * self.bits, 8)
+        return matrix.copies * weights, matrix.copies * ceil_div(tiles * self.scale_bits, 8)
 
 
 _EIGHT_BIT = Format(8)
@@ -72,8 +76,14 @@ class Quantization:
     cache_scales_per_head: bool = False
     anonymous: bool = False
     unknown: str | None = None
+    _found: dict[tuple[int | None, str], Format | None] = attrs.field(init=False, factory=dict)
 
     def format_of(self, layer: int | None, name: str) -> Format | None:
+        if (layer, name) not in self._found:
+            self._found[layer, name] = self._match(layer, name)
+        return self._found[layer, name]
+
+    def _match(self, layer: int | None, name: str) -> Format | None:
         for modules, chosen in self.rules:
             if modules.holds(layer, name):
                 return chosen
@@ -82,10 +92,33 @@ class Quantization:
 
 def quantization_in(config: Config) -> Quantization | None:
     """Read the quantization that a whole ``config.json`` names."""
+    own = config.section("quantization_config")
+    if config.text("model_type") == "deepseek_v4" and own.text("quant_method").endswith("fp8"):
+        return _with_fp4_experts(config, own)
     return (
-        read_quantization(config.section("quantization_config"))
+        read_quantization(own)
         or read_quantization(config.section("compression_config"))
         or read_quantization(config.section("text_config").section("quantization_config"))
+    )
+
+
+def _with_fp4_experts(config: Config, own: Config) -> Quantization:
+    """DeepSeek V4 calls itself FP8, and says elsewhere what its routed experts are."""
+    dtype = config.text("expert_dtype")
+    if dtype not in ("fp4", "fp8", ""):
+        raise config.invalid("expert_dtype", dtype, "fp4 or fp8")
+    tiled = _tiled(own, "weight_block_size", bits=8) or _EIGHT_BIT
+    fp4 = _NVFP4 if own.text("moe_quant_algo").upper() == "NVFP4" else _MXFP4
+    experts = Modules(["experts"]), fp4 if dtype == "fp4" else tiled
+    skipped = Modules(own.items("modules_to_not_convert") + own.items("ignored_layers")), None
+    # Checkpoints of both kinds have been published without the field.
+    unknown = None if dtype else "DeepSeek V4's (no 'expert_dtype')"
+    return Quantization(
+        name="fp8",
+        method="deepseek-v4-fp8",
+        default=tiled,
+        rules=(skipped, experts),
+        unknown=unknown,
     )
 
 

@@ -17,6 +17,7 @@ class Dtypes(NamedTuple):
     cache: str
     convolution: str
     state: str
+    indexer: str = ""
 
     @property
     def element_bytes(self) -> int:

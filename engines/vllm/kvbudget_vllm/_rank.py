@@ -1,10 +1,16 @@
 """One rank of a pipeline stage: what it loads and runs, and how its card is then divided."""
 
+import functools
 from typing import NamedTuple
 
 import attrs
 
-from kvbudget.models import Experts, Model, Section, Shard, Split, Weights, shards, vocab_rows
+from kvbudget.models import (
+    Experts,
+    Section,
+    Split,
+    Weights,
+)
 from kvbudget.planning import Figure, Memory, Request
 from kvbudget.planning.toolkit import (
     Estimates,
@@ -15,25 +21,27 @@ from kvbudget.planning.toolkit import (
     estimate_non_torch,
     known,
 )
-from kvbudget_vllm import _estimates
+from kvbudget_vllm import _communicators, _estimates
+from kvbudget_vllm._allowances import Worker, allowances_of, with_allowances
 from kvbudget_vllm._features import Features
-from kvbudget_vllm._graphs import compiling_is_charged, estimate_graph_memory
+from kvbudget_vllm._graph_memory import estimate_graph_memory
 from kvbudget_vllm._paging.pool import BlockCost
 from kvbudget_vllm._parallel import stage_sections
 from kvbudget_vllm._release import Release
+from kvbudget_vllm._scratch import late_buffers
 from kvbudget_vllm._settings import Settings
-from kvbudget_vllm._startup import Encoding, Startup, Work, play_startup, read_profile
-from kvbudget_vllm._tensors import Logits, flashinfer_sampler
+from kvbudget_vllm._startup import Startup, play_startup, read_profile
+from kvbudget_vllm._tensors import flashinfer_sampler
+from kvbudget_vllm._work import describe_work
 
-_PROMPT_LOGPROB_ROWS = 1024
 _EXPERT_TILE = 128  # FlashInfer's expert kernels pad a rank's share of the width up to this.
-_MOST_CONTEXT_TOKENS = 64 * 1024
 
 
 class Rank(NamedTuple):
     startup: Startup
     cost: BlockCost
     memory: Memory
+    notes: tuple[str, ...]
 
     @property
     def ceiling(self) -> Figure:
@@ -61,13 +69,23 @@ def size_rank(
     """``cache_bytes`` is the cache's size if the user fixed it."""
     model, parallel, sizing = features.model, features.parallel, features.sizing
     sections = stage_sections(model, features.built, layers)
-    tensors = request.reuse(_tensors, features.weights, sections, parallel.split)
-    padding = 0
-    if request.card.platform == "cuda" and _has_ragged_experts(model, parallel.split):
-        tiled = parallel.split._replace(expert_tile=(1, _EXPERT_TILE))
-        padding = sum(request.reuse(_tensors, features.weights, sections, tiled)) - sum(tensors)
-    weights = _estimates.weights(features.weights, parallel.split, sum(tensors), max(0, padding))
+    tensors = request.reuse(rank_tensors, features.weights, sections, parallel.split)
+    parameters, padded = (
+        sum(request.reuse(rank_tensors, features.weights, sections, split))
+        for split in _least_and_most_padded(features)
+    )
+    weigh = functools.partial(
+        _estimates.weights,
+        features,
+        unpadded_bytes=sum(tensors) - parameters,
+        padding_bytes=max(0, padded - sum(tensors)),
+    )
+    work = describe_work(request, release, settings, features, layers, tensors)
+    late = _communicators.in_warm_up(features)
+    if release.charges_token_counts and not request.profile:  # These too are the newer runner's.
+        late = added(late, known(sum(late_buffers(features)), "exact"))
     if request.profile:
+        weights = weigh(sum(tensors))
         startup = _from_profile(request, settings, features, weights if not layers.start else None)
         weights, workspaces, transient, non_torch = (
             known(nbytes, "measured")
@@ -79,40 +97,37 @@ def size_rank(
             )
         )
     else:
-        work = _work(request, release, settings, features, layers, tensors)
         startup = request.reuse(play_startup, work)
+        # vLLM reads its weights off the allocator, before it has made its own buffers.
+        weights = weigh(startup.parameter_bytes + startup.other_bytes - work.buffer_bytes)
+        startup = startup._replace(parameter_bytes=parameters, other_bytes=work.buffer_bytes)
         workspaces = _estimates.workspaces(startup.workspace_bytes)
         transient = _estimates.transient(model, startup.transient_bytes)
         if work.logits and work.sampler is flashinfer_sampler:
             transient = _estimates.without_flashinfer(transient, work.logits)
         libraries = estimate_non_torch(request.card, parallel.ranks)
         buffers = _estimates.hccl_buffers(features.variables.hccl_buffsize, parallel.ranks)
-        non_torch = added(libraries, buffers, known(startup.other_bytes, "exact"))
+        shared = _communicators.before_sizing(features)
+        non_torch = added(libraries, buffers, shared, known(startup.other_bytes, "exact"))
     estimates = Estimates(
-        context=estimate_context(request, parallel.ranks),
+        context=estimate_context(request, parallel.ranks, _communicators.count_at_start(features)),
         weights=weights,
         workspaces=workspaces,
         transient=transient,
-        non_torch=non_torch,
-        graphs=estimate_graph_memory(
-            features.compilation,
-            features.batch,
-            model,
-            request.card,
-            layer_count=len(layers),
-            workspace_bytes=features.kernels.workspace_bytes,
-            warms_up=sizing.extensible,
-        ),
+        non_torch=added(non_torch, late) if sizing.extensible else non_torch,
+        graphs=estimate_graph_memory(features, release, work, len(layers)),
         fragment_bytes=startup.fragment_bytes,
         unused_bytes=startup.unused_bytes,
     )
+    allowances = allowances_of(Worker(request, release, settings, features, layers))
+    estimates = with_allowances(estimates, allowances)
     taken = None if cache_bytes is None else cost.budget_bytes(cache_bytes)
     memory = divide_card(request, estimates, sizing.rule, sizing.utilization, taken)
     if cost.usable_share < 1:
         memory = _with_unshared_groups(memory, cost, cache_bytes)
     if not sizing.extensible:
-        memory = _with_unseen_errors(memory)
-    return Rank(startup, cost, memory)
+        memory = _with_uncharged(_with_unseen_errors(memory), late)
+    return Rank(startup, cost, memory, tuple(each.note for each in allowances if each.note))
 
 
 def _with_unshared_groups(memory: Memory, cost: BlockCost, cache_bytes: int | None) -> Memory:
@@ -130,6 +145,20 @@ def _with_unshared_groups(memory: Memory, cost: BlockCost, cache_bytes: int | No
     return attrs.evolve(memory, kv_cache=cache, non_torch=added(memory.non_torch, rest))
 
 
+def _with_uncharged(memory: Memory, late: Figure) -> Memory:
+    """What is taken once the cache has its size comes out of the headroom.
+
+    While that can hold it, a sized cache's figures are left to add up to the request.
+    """
+    spare = attrs.evolve(memory.headroom, low=memory.headroom.low - late.high)
+    if not late.high or (memory.kv_cache.basis != "given" and late.bytes <= spare.bytes):
+        return attrs.evolve(memory, headroom=spare)
+    spare = Figure(
+        bytes=spare.bytes - late.bytes, low=spare.low, high=spare.high - late.low, basis="estimated"
+    )
+    return attrs.evolve(memory, non_torch=added(memory.non_torch, late), headroom=spare)
+
+
 def _with_unseen_errors(memory: Memory) -> Memory:
     """A cache sized before capture does not shrink for larger graphs, or a larger context."""
     errors = sum(figure.high - figure.bytes for figure in (memory.context, memory.graphs))
@@ -137,64 +166,19 @@ def _with_unseen_errors(memory: Memory) -> Memory:
     return attrs.evolve(memory, headroom=attrs.evolve(memory.headroom, low=low))
 
 
-def _has_ragged_experts(model: Model, split: Split) -> bool:
-    sharers = 1 if split.expert_parallel else split.ranks
-    experts = (part for part in model.parts if isinstance(part, Experts))
-    return any(part.width // sharers % _EXPERT_TILE for part in experts)
+def _least_and_most_padded(features: Features) -> tuple[Split, Split]:
+    """Another expert kernel than the expected one may pad them less, or more."""
+    split = features.parallel.split
+    sharers = 1 if split.expert_parallel else split.ranks * split.expert_replicas
+    experts = (part for part in features.model.parts if isinstance(part, Experts))
+    ragged = any(part.width // sharers % _EXPERT_TILE for part in experts)
+    widest = split.expert_tile[0], max(split.expert_tile[1], _EXPERT_TILE)
+    pads = ragged and features.card.platform == "cuda"
+    return split._replace(expert_tile=(1, 1)), split._replace(expert_tile=widest) if pads else split
 
 
-def _tensors(weights: Weights, sections: tuple[Section, ...], split: Split) -> tuple[int, ...]:
+def rank_tensors(weights: Weights, sections: tuple[Section, ...], split: Split) -> tuple[int, ...]:
     return tuple(weights.on_rank(sections, split))
-
-
-def _sorts_of_shard(weights: Weights, split: Split, layers: range) -> tuple[Shard, ...]:
-    """Like parts reuse one another's blocks, so one of each sort gives the same peak as all."""
-    shares = shards(weights.model, split)
-    distinct = dict.fromkeys(weights.model.layers[layers.start : layers.stop])
-    return tuple(dict.fromkeys(shares[part] for layer in distinct for part in layer))
-
-
-def _work(
-    request: Request,
-    release: Release,
-    settings: Settings,
-    features: Features,
-    layers: range,
-    tensors: tuple[int, ...],
-) -> Work:
-    model, split, batch = features.model, features.parallel.split, features.batch
-    length, element_bytes = features.context.length, features.dtypes.element_bytes
-    first, last = layers.start == 0, layers.stop == len(model.layers)
-    compiles, warms_up = features.compilation.compiles, features.sizing.extensible
-    sorts = request.reuse(_sorts_of_shard, features.weights, split, layers)
-    rows = vocab_rows(model, split)
-    logits = Logits(batch.sequences, rows * split.ranks, split.ranks, element_bytes)
-    prompt_logits = logits._replace(rows=min(_PROMPT_LOGPROB_ROWS, batch.tokens, length))
-    encoding = None
-    if model.tower and first and not settings.skip_mm_profiling:
-        tokens = max(batch.tokens, min(model.tower.item_tokens, length))
-        encoding = Encoding(model.tower, tokens, split.tower_ranks)
-    expands = any(shard.context_width for shard in sorts)
-    charged = compiles and first
-    charged = charged and compiling_is_charged(features.variables, release, cold=request.cold)
-    token_counts = 4 * batch.sequences * model.vocab * (last and release.charges_token_counts)
-    return Work(
-        allocator=request.card.allocator,
-        tensors=tensors,
-        buffer_bytes=model.rotary_elements * element_bytes + token_counts,
-        shards=sorts,
-        hidden=model.hidden,
-        element_bytes=element_bytes,
-        tokens=batch.tokens,
-        context_tokens=min(8 * length, _MOST_CONTEXT_TOKENS) if expands else 0,
-        encoding=encoding,
-        sampler=release.card_sampler(request.card, features.variables) or release.sampler,
-        logits=logits if last else None,
-        prompt_logits=prompt_logits if last and warms_up else None,
-        compiles=compiles,
-        warms_up=warms_up,
-        compiled_embedding_bytes=rows * model.embedding_width * element_bytes if charged else 0,
-    )
 
 
 def _from_profile(

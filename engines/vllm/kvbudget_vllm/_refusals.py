@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from kvbudget.models import Experts
+from kvbudget.models import Experts, Indexer, LatentAttention
 from kvbudget_vllm._hardware import cuda_major
 from kvbudget_vllm._quirks import attends_within_images, has_usual_routing, largest_item_tokens
 from kvbudget_vllm._settings import Settings
@@ -49,7 +49,7 @@ def cache_has_models_dtype(features: "Features", settings: Settings) -> str | No
 
 
 def recurrent_caching_is_chunked(features: "Features", settings: Settings) -> str | None:
-    caches = features.recurrent and settings.enable_prefix_caching
+    caches = features.recurrent and settings.caches_prefixes
     if not caches or settings.enable_chunked_prefill:
         return None
     return (
@@ -68,6 +68,34 @@ def stages_agree_on_layout(features: "Features", settings: Settings) -> str | No
             f"{features.kernels.names[0].upper()}; use fewer stages"
         )
     return None
+
+
+def rounded_state_is_half(features: "Features", settings: Settings) -> str | None:
+    if settings.enable_mamba_cache_stochastic_rounding and features.dtypes.state != "float16":
+        return "stochastic rounding needs a float16 state; pass --mamba-ssm-cache-dtype float16"
+    return None
+
+
+def checkpoint_has_its_draft(features: "Features", settings: Settings) -> str | None:
+    draft = features.speculation and features.speculation.draft
+    if not (draft and draft.lacks):
+        return None
+    return (
+        f"this checkpoint has no DSpark draft, as its config lacks {draft.lacks!r}; "
+        "plan the checkpoint that has one, or use the method mtp"
+    )
+
+
+def indexer_has_kernels(features: "Features", settings: Settings) -> str | None:
+    """The MI300 series has them only from AITER."""
+    card, model = features.card, features.model
+    if card.architecture != "gfx942":
+        return None
+    if features.variables.vllm_rocm_use_aiter or not (
+        model.has(Indexer) and model.has(LatentAttention)
+    ):
+        return None
+    return "this model's indexer needs AITER on this card; set VLLM_ROCM_USE_AITER=1"
 
 
 def experts_take_the_dtype(features: "Features", settings: Settings) -> str | None:

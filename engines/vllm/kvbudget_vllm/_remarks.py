@@ -6,13 +6,14 @@ from kvbudget import MiB, format_size
 from kvbudget.planning import Memory, Request
 from kvbudget.planning.toolkit import profile_warnings
 from kvbudget_vllm._checks import may_lack_blocks_for_graphs
+from kvbudget_vllm._former_flags import dropped_forms
 from kvbudget_vllm._planner import Outcome
 from kvbudget_vllm._release import Release
 from kvbudget_vllm._variables import unread_variables
 
 
 def notes(request: Request, release: Release, outcome: Outcome) -> Iterator[str]:
-    plan, settings, features, _, (startup, cost, _) = outcome
+    plan, settings, features, _, (startup, cost, _, own_notes) = outcome
     model, dtypes = features.model, features.dtypes
     if not (settings.max_num_seqs and settings.max_num_batched_tokens):
         entry = "LLM()" if request.offline else "the server"
@@ -42,6 +43,8 @@ def notes(request: Request, release: Release, outcome: Outcome) -> Iterator[str]
             )
     if settings.kv_cache_dtype == "auto" and dtypes.cache == "fp8":
         yield "The checkpoint's quantization config selects an fp8 cache."
+    elif settings.kv_cache_dtype == "auto" and dtypes.quantized_cache:
+        yield f"vLLM gives this model a cache of {dtypes.cache} on this card."
     if settings.kv_cache_dtype not in ("auto", dtypes.cache):
         yield f"vLLM ignores --kv-cache-dtype for {model.family_name}."
     if plan.cache.state_bytes:
@@ -49,12 +52,27 @@ def notes(request: Request, release: Release, outcome: Outcome) -> Iterator[str]
             f"Blocks hold {plan.cache.block_size:,} tokens, to match a recurrent state. Each "
             f"request takes {format_size(plan.cache.state_bytes)} of state, however short it is."
         )
+    elif features.pool.packed:
+        yield (
+            f"Blocks hold {features.kernels.block_size} tokens of the compressed caches, and as "
+            f"few as {plan.cache.block_size} of the others."
+        )
     elif settings.block_size not in (None, plan.cache.block_size):
         yield f"{release.name} replaces --block-size with {plan.cache.block_size}."
     if cost.usable_share < 1:
         yield (
             f"{release.name} gives each layer a buffer of its own, so only {cost.usable_share:.0%} "
             "of the budget counts as cache. The rest is shown as non-torch memory."
+        )
+    yield from own_notes
+    if settings.max_model_len != -1 and features.speculation:
+        length = features.context.length
+        if length == features.speculation.longest_context != settings.max_model_len:
+            yield f"The draft's positions end at {length:,}, so vLLM shortens the context to that."
+    if dropped := dropped_forms(settings):
+        yield (
+            f"{release.name} would reject {', '.join(dropped)}; the plan follows what that meant "
+            "in earlier releases."
         )
     if unread := unread_variables(request.environment, release.variables):
         yield f"{release.name} does not read {', '.join(unread)}."
@@ -82,6 +100,11 @@ def warnings(request: Request, release: Release, outcome: Outcome) -> Iterator[s
     plan, settings, features, _, _ = outcome
     card, dtypes, quantization = request.card, features.dtypes, features.files.quantization
     yield from features.files.warnings
+    if features.model.family_name == "minimax_m3":
+        yield (
+            "vLLM reads MiniMax-M3 only as 'minimax_m3_vl', with these fields as its "
+            "'text_config'. That is what is planned, without a vision tower."
+        )
     if features.weights.mismatch:
         yield f"Weights are counted from the config: {features.weights.mismatch}."
     if quantization and quantization.anonymous:

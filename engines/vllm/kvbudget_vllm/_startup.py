@@ -1,5 +1,7 @@
 """Playing one rank's start-up on a fake device, and profiling it as a real one would be."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from kvbudget import (
@@ -16,6 +18,7 @@ from kvbudget_vllm._tensors import Logits, Sampler, held, load, plain_sampler, s
 
 # The fake has far more memory than any card, so that a shortfall is measured rather than raised.
 _ROOM_BYTES = 1 << 48
+_VERIFIED_CHUNK_BYTES = 1 << 30
 
 
 class Encoding(NamedTuple):
@@ -26,13 +29,33 @@ class Encoding(NamedTuple):
     ranks: int
 
 
+class Scratch(NamedTuple):
+    """Kernels share one ``workspace`` with the experts, which grows to the largest request.
+    So much of it was ``loaded`` with the weights.
+
+    The profile run takes ``profiled`` for a moment, and the warm-up each of ``warmed`` together.
+    It leaves ``stranded`` reserved in pieces too small for the next layer. A step of its own takes
+    ``context`` to extend a long prompt.
+    """
+
+    workspace: int = 0
+    profiled: int = 0
+    warmed: tuple[int, ...] = ()
+    stranded: int = 0
+    context: int = 0
+    loaded: int = 0
+
+
 class Work(NamedTuple):
     """All that a rank's start-up depends on, and so the key by which its result is reused.
 
     ``tensors`` are loaded for good. A batch of ``tokens`` passes through one of each sort of
     ``shards``, with ``context_tokens`` expanded beside it. The last stage has ``logits`` to sample,
     and ``prompt_logits`` in a warm-up that sizes the cache. ``compiled_embedding_bytes`` is set
-    where compiling counts towards the peak.
+    where compiling counts towards the peak. Experts work on ``expert_batches`` replicas' tokens at
+    once. With speculation, a draft reads ``kept_states`` of each token, and the warm-up verifies
+    ``verified_rows`` of logits. The residual has ``streams``. With
+    ``short_prompts``, prompt logits are not taken over a full batch.
     """
 
     allocator: str | None
@@ -50,6 +73,12 @@ class Work(NamedTuple):
     compiles: bool
     warms_up: bool
     compiled_embedding_bytes: int
+    expert_batches: int = 1
+    kept_states: int = 0
+    verified_rows: int = 0
+    streams: int = 1
+    short_prompts: bool = False
+    scratch: Scratch = Scratch()
 
 
 class Startup(NamedTuple):
@@ -66,6 +95,14 @@ class Startup(NamedTuple):
     transient_bytes: int
     fragment_bytes: int = 0
     compile_bytes: int = 0
+
+
+def _verify(device: Any, logits: Logits) -> None:
+    """The rejection sampler widens the logits in chunks."""
+    plain_sampler(device, logits)
+    spike(
+        device, logits.nbytes, min(_VERIFIED_CHUNK_BYTES, logits._replace(element_bytes=4).nbytes)
+    )
 
 
 def read_profile(measured: Profile, parameter_bytes: int) -> Startup:
@@ -116,13 +153,18 @@ class _Rank:
 
     def _profile_run(self) -> None:
         work, device = self._work, self._device
-        for width in max((shard.workspaces for shard in work.shards), key=sum):
-            device.allocate(width * self._column_bytes)
+        columns = max(sum(shard.workspaces) for shard in work.shards) * work.expert_batches
+        workspace = max(columns * self._column_bytes, work.scratch.workspace)
+        device.allocate(max(0, workspace - work.scratch.loaded))
         with watch_peaks(device) as warm:
             with held(device, self._encode()):
-                self._batch(None)
+                self._batch(work.sampler, (work.scratch.profiled,), work.logits)
             if work.warms_up:
                 self._warm_up()
+                spike(device, work.scratch.context)
+            if work.warms_up and work.logits and work.verified_rows:
+                with held(device, *[self._hidden_bytes] * (1 + work.kept_states)):
+                    _verify(device, work.logits._replace(rows=work.verified_rows))
         if work.compiled_embedding_bytes:
             # Tuning the first compiled kernel runs it on a stand-in for the embedding matrix.
             with watch_peaks(device) as cold:
@@ -140,31 +182,43 @@ class _Rank:
         spike(self._device, *[tower.width * column] * 4, raised, raised)
         return tokens * work.hidden * work.element_bytes
 
-    def _batch(self, prompt_logits: Logits | None) -> None:
+    def _batch(self, sampler: Sampler, scratch: tuple[int, ...], logits: Logits | None) -> None:
         work, device = self._work, self._device
-        with held(device, self._hidden_bytes):
-            self._forward()
-            if work.logits:
-                work.sampler(device, work.logits)
-            if prompt_logits:
-                plain_sampler(device, prompt_logits)
+        with held(device, *[self._hidden_bytes] * (1 + work.kept_states)):
+            self._forward(scratch)
+            spike(device, work.kept_states * self._hidden_bytes)  # They are joined.
+            if logits:
+                sampler(device, logits)
 
-    def _forward(self) -> None:
+    def _forward(self, scratch: tuple[int, ...]) -> None:
         """Besides the hidden states there is a residual, and an unfused norm's output."""
         work = self._work
-        with held(self._device, *[self._hidden_bytes] * (1 if work.compiles else 2)):
+        with held(self._device, *[self._hidden_bytes * work.streams] * (1 if work.compiles else 2)):
             for shard in work.shards:
                 spike(
                     self._device,
                     *(width * self._column_bytes for width in shard.temporaries),
                     shard.context_width * work.context_tokens * work.element_bytes,
+                    *(scratch if shard.caches and not shard.context_width else ()),
                     self._hidden_bytes,
                 )
 
     def _warm_up(self) -> None:
-        """The step by which an extensible cache is sized."""
+        """The steps by which an extensible cache is sized. They sample greedily."""
+        work, device = self._work, self._device
+        logits = work.prompt_logits
+        if logits and work.short_prompts:
+            with self._sizing():
+                plain_sampler(device, logits)
+            logits = work.logits
+        with self._sizing():
+            self._batch(plain_sampler, work.scratch.warmed, logits)
+        self._reserved_growth_bytes += work.scratch.stranded
+
+    @contextmanager
+    def _sizing(self) -> Iterator[None]:
         device = self._device
         device.empty_cache()
         reserved = device.reserved()
-        self._batch(self._work.prompt_logits)
-        self._reserved_growth_bytes = device.reserved() - reserved
+        yield
+        self._reserved_growth_bytes = max(self._reserved_growth_bytes, device.reserved() - reserved)

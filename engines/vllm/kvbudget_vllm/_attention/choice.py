@@ -19,7 +19,8 @@ from kvbudget_vllm._settings import Settings
 class Kernels(NamedTuple):
     """``blocks`` are those that each attention part's backend takes.
 
-    ``fault`` says how a chosen backend fails once it runs.
+    ``fault`` says how a chosen backend fails once it runs. ``classes`` has the blocks of each
+    backend, apart for chunked layers.
     """
 
     names: tuple[str, ...]
@@ -28,6 +29,7 @@ class Kernels(NamedTuple):
     workspace_bytes: int
     own_layouts: bool
     fault: str | None
+    classes: tuple[tuple[tuple[str, bool], Blocks], ...]
 
     def blocks_of(self, part: object) -> Blocks:
         return dict(self.blocks).get(part, Blocks())
@@ -45,7 +47,7 @@ def choose_kernels(
     """Raises ``InputError`` where no backend serves a layer."""
     block_size = settings.block_size
     if release.block_size_is_forced and (
-        settings.enable_prefix_caching or settings.enable_chunked_prefill
+        settings.caches_prefixes or settings.enable_chunked_prefill
     ):
         block_size = release.block_size
     layers = _layers(model, quantization, dtypes, settings, release, card, block_size)
@@ -65,6 +67,20 @@ def choose_kernels(
         workspace_bytes=max(row.workspace_bytes(layer, workspace) for layer, row in chosen.items()),
         fault=next(faults, None),
         own_layouts=any(row.own_layouts(layer) for layer, row in chosen.items()),
+        classes=tuple(classes.items()),
+    )
+
+
+def together(main: Kernels, further: Kernels, settings: Settings, release: Release) -> Kernels:
+    """The backends of further layers, such as a draft's, have their say in the block size."""
+    classes = dict(further.classes) | dict(main.classes)
+    settled = settings.block_size or release.block_size_is_forced or classes == dict(main.classes)
+    usual = main.block_size if settled else _usual_block_size(list(classes.values()), release)
+    return main._replace(
+        names=tuple(dict.fromkeys(main.names + further.names)),
+        block_size=usual,
+        workspace_bytes=max(main.workspace_bytes, further.workspace_bytes),
+        fault=main.fault or further.fault,
     )
 
 

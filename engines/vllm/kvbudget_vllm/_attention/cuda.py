@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from kvbudget import MiB
 from kvbudget.models import Attention, LatentAttention
+from kvbudget_vllm._attention import sparse
 from kvbudget_vllm._attention.backend import (
     FP8,
     HALF,
@@ -89,8 +90,9 @@ def flashinfer_blocks(layer: Layer) -> Blocks:
 
 
 def _flashinfer_workspace(layer: Layer, workspace: Workspace) -> int:
-    """A large batch outgrows the given size."""
-    return max(workspace.flashinfer_bytes, 16 * workspace.tokens * layer.heads * layer.head_size)
+    """A large batch outgrows the given size. TensorRT-LLM's kernels have a second workspace."""
+    own = max(workspace.flashinfer_bytes, 16 * workspace.tokens * layer.heads * layer.head_size)
+    return own + workspace.flashinfer_bytes * (layer.major == 10)
 
 
 def _triton_fp8(layer: Layer) -> str | None:
@@ -133,10 +135,6 @@ def _plain_width(*widths: int) -> Limit:
         return None if served else f"does not take a 'qk_nope_head_dim' of {layer.part.nope_dim}"
 
     return limit
-
-
-def _blackwell_workspace(layer: Layer, workspace: Workspace) -> int:
-    return 128 * MiB
 
 
 def composite(name: str, major: int, text: Backend, blocks: Blocks | None = None) -> Backend:
@@ -204,7 +202,7 @@ _FLASHINFER_MLA = _LATENT._replace(
     majors=(10,),
     limits=[latent_prefill, _plain_width(64, 128, 192)],
     blocks=lambda layer: Blocks((32, 64), exact=True),
-    workspace_bytes=_blackwell_workspace,
+    workspace_bytes=lambda layer, workspace: 128 * MiB,
 )
 _ROWS = (
     *flash_family(flash_attention(wide_kernel=True)),
@@ -229,7 +227,6 @@ _ROWS = (
         name="cutlass_mla",
         majors=(10,),
         blocks=lambda layer: Blocks((128,), exact=True),
-        workspace_bytes=_blackwell_workspace,
     ),
 )
 
@@ -249,6 +246,8 @@ def by_model(layer: Layer, *, flash: bool) -> Sequence[str]:
 
 
 def _order(layer: Layer) -> Sequence[str]:
+    if layer.sparse:
+        return sparse.cuda_order(layer)
     if settled := by_model(layer, flash=layer.major in (9, 10)):
         return settled
     if layer.latent and layer.major == 10:
@@ -261,4 +260,4 @@ def _order(layer: Layer) -> Sequence[str]:
     return *fastest, "triton_attn", "flex_attention"
 
 
-BACKENDS = Backends({}, _order).with_rows(*_ROWS)
+BACKENDS = Backends({}, _order).with_rows(*_ROWS, *sparse.CUDA_ROWS)
