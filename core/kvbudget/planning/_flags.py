@@ -46,6 +46,9 @@ class Flags:
     JSON setting, as in ``--compilation-config.mode``; ``lists`` names those that take several
     numbers. A refusal is explained by the first key of ``reasons`` found in the flag, with ``{}``
     standing for the flag, and otherwise by ``unknown``.
+
+    ``shared`` is for comparing engines. It maps the usual name of a setting that means the same
+    in others, such as ``max_model_len``, to this engine's. Without it, all have their usual names.
     """
 
     settings: type[Any]
@@ -55,6 +58,7 @@ class Flags:
     harmless: Mapping[str, Harmless] = attrs.field(factory=dict)
     reasons: Mapping[str, str] = attrs.field(factory=dict)
     unknown: str = "the effect of {} on memory is not modelled"
+    shared: Mapping[str, str] | None = None
 
     def read(self, given: Mapping[str, Any]) -> Any:
         """Check each setting, naming its flag in any error. None leaves it to the engine."""

@@ -1,0 +1,66 @@
+"""The ways in which SGLang can spread a model over cards."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from kvbudget import models
+from kvbudget.planning import Plan, Request
+from kvbudget.planning.toolkit import LayoutSpace, Shape
+from kvbudget_sglang._model import load
+from kvbudget_sglang._planner import solve
+from kvbudget_sglang._releases import Release
+from kvbudget_sglang._settings import Settings
+
+# Tensor parallelism needs the links inside a node. Pipeline stages may cross nodes, and so may
+# attention groups, which only exchange tokens for their experts.
+_TENSOR_SIZES = (1, 2, 4, 8)
+_PIPELINE_SIZES = (1, 2, 3, 4, 6, 8)
+_GROUPED_SIZES = (2, 4, 8, 16, 32)
+
+
+def layout_space(request: Request, release: Release, given: Settings) -> LayoutSpace:
+    settings = given.current()
+    routed = load(request, settings).model.has(models.Experts)
+
+    def replan(asked: Request, changes: Mapping[str, Any]) -> Plan:
+        return solve(asked, release, attrs.evolve(settings, **changes)).plan
+
+    def limit(count: int) -> dict[str, int]:
+        """SGLang's own limit always admits one request."""
+        return (
+            {} if settings.max_running_requests or count == 1 else {"max_running_requests": count}
+        )
+
+    return LayoutSpace(
+        replan=replan,
+        servers=_servers(settings, routed=routed),
+        limit=limit,
+        lossy=[{"kv_cache_dtype": "fp8_e4m3"}] if settings.kv_cache_dtype == "auto" else [],
+    )
+
+
+def _servers(settings: Settings, *, routed: bool) -> list[Shape]:
+    """Simpler ones come first: no pipeline, no groups, no whole experts, the narrowest layers."""
+    names = ("tp_size", "ep_size", "attn_dp_size", "pp_size")
+    sizes = [
+        (ranks, ranks if whole else 1, 1, stages)
+        for stages, whole, ranks in itertools.product(
+            _PIPELINE_SIZES, (False, True)[: 1 + routed], _TENSOR_SIZES
+        )
+    ]
+    grouped = [(ranks, whole, ranks, 1) for ranks in _GROUPED_SIZES for whole in (1, ranks)]
+    sizes[2 * len(_TENSOR_SIZES) : 0] = grouped if routed and settings.dp_size == 1 else []
+    given = [getattr(settings, name) for name in names]
+    shapes = {}
+    for each in sizes:
+        chosen = tuple(own if own > 1 else size for own, size in zip(given, each, strict=True))
+        ranks, _, groups, stages = chosen
+        changes = {
+            n: size for n, size, own in zip(names, chosen, given, strict=True) if size != own
+        }
+        copies = settings.dp_size
+        shapes[chosen] = Shape(changes, ranks * stages * copies, groups * copies)
+    return list(shapes.values())

@@ -1,0 +1,1 @@
+"""From two readings of free memory to the pools."""

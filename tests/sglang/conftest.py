@@ -1,0 +1,3 @@
+from tests.planning.conftest import model
+
+__all__ = ["model"]

@@ -1,0 +1,137 @@
+"""The deployments that SGLang is asked about."""
+
+import random
+from collections.abc import Iterator
+from typing import Any
+
+from _sglang_reference import CARDS
+
+Case = dict[str, Any]
+# The configs of each kind of pool.
+KINDS = {
+    "full": """llama qwen3 qwen3-moe glm4-moe minimax-m2 mixtral phi3 mimo qwen3-vl olmo2 phi
+        llama4""",
+    "latent": "deepseek-v2 deepseek-v3 glm4-moe-lite kimi-k2.5",
+    "sparse": "deepseek-v3.2 glm-5 glm-5.2 minimax-m3",
+    "windowed": "gpt-oss gemma2 gemma3 gemma3-vision gemma4-vision llama4-vision mimo-v2 cohere2",
+    "recurrent": "qwen3-next qwen3.5-vision nemotron-h granite-hybrid kimi-linear kimi-k3",
+    "compressed": "deepseek-v4",
+}
+_MTP = {"num_nextn_predict_layers": 1}
+_CHANGES = {
+    "deepseek-v3": _MTP,
+    "glm4-moe": _MTP,
+    "mimo": _MTP,
+    "qwen3-next": {"full_attention_interval": 4},
+    "qwen3.5-vision": {"mtp_num_hidden_layers": 1},
+}
+_BUILT_IN_DRAFT = "deepseek-v3 deepseek-v3.2 deepseek-v4 glm-5 glm-5.2 glm4-moe mimo qwen3-next"
+_DRAFTS = {"EAGLE3": "eagle3-draft", "STANDALONE": "qwen3", "DFLASH": "dflash-draft"}
+# Each flag's chance, and its values.
+_FLAGS = {
+    "--mem-fraction-static": (0.35, "0.6 0.8 0.85 0.9"),
+    "--context-length": (0.4, "4096 8192 16384"),
+    "--max-running-requests": (0.35, "8 32 100 256 450 2048"),
+    "--chunked-prefill-size": (0.3, "-1 2048 8192 32768"),
+    "--max-prefill-tokens": (0.1, "8192 32768"),
+    "--max-total-tokens": (0.08, "3000 50001"),
+    "--kv-cache-dtype": (0.3, "fp8_e4m3 fp8_e4m3 fp8_e5m2 bf16"),
+    "--dtype": (0.05, "float16 bfloat16"),
+    "--page-size": (0.15, "1 16 32 64"),
+    "--attention-backend": (0.2, "triton flashinfer fa3 fa4 trtllm_mha aiter"),
+    "--disable-radix-cache": (0.3, ""),
+    "--disable-overlap-schedule": (0.1, ""),
+    "--cuda-graph-max-bs-decode": (0.15, "16 384"),
+    "--cuda-graph-max-bs-prefill": (0.05, "1024 6144"),
+    "--disable-decode-cuda-graph": (0.05, ""),
+    "--disable-prefill-cuda-graph": (0.08, ""),
+    "--disaggregation-mode": (0.15, "prefill decode"),
+}
+_OF_A_KIND = {
+    "full": {"--enable-multimodal": (0.05, "")},
+    "latent": {
+        "--attention-backend": (0.3, "triton flashinfer flashmla trtllm_mla aiter"),
+        "--moe-a2a-backend": (0.2, "deepep"),
+    },
+    "sparse": {
+        "--attention-backend": (0.1, "triton"),
+        "--dsa-prefill-backend": (0.2, "flashmla_kv tilelang trtllm"),
+        "--dsa-decode-backend": (0.2, "flashmla_kv tilelang trtllm"),
+    },
+    "windowed": {
+        "--swa-full-tokens-ratio": (0.3, "0.1 0.5"),
+        "--disable-hybrid-swa-memory": (0.1, ""),
+        "--disable-radix-cache": (0.5, ""),
+        "--max-running-requests": (0.6, "8 32 100"),
+        "--enable-multimodal": (0.2, ""),
+    },
+    "recurrent": {
+        "--mamba-full-memory-ratio": (0.2, "0.3 2"),
+        "--max-mamba-cache-size": (0.15, "40 256"),
+        "--mamba-ssm-dtype": (0.25, "bfloat16 float32"),
+        "--mamba-radix-cache-strategy": (0.2, "no_buffer extra_buffer extra_buffer_lazy"),
+    },
+    "compressed": {
+        "--swa-full-tokens-ratio": (0.4, "0.06 0.15"),
+        "--enable-deepseek-v4-fp4-indexer": (0.1, ""),
+        "--attention-backend": (0, ""),
+    },
+}
+_VARIABLES = {
+    "SGLANG_USE_AITER": (0.4, "1"),
+    "SGLANG_AITER_HONOR_EXPLICIT_MEM_FRACTION": (0.1, "1"),
+    "SGLANG_HACK_FLASHMLA_BACKEND": (0.4, "unified_kv_triton"),
+}
+
+
+def drawn(seed: str, draws: int) -> Iterator[Case]:
+    """Every config with its defaults, and then so many drawn deployments of each kind."""
+    for kind, names in KINDS.items():
+        for name in names.split():
+            yield _case(random.Random(f"{seed} {name}"), kind, name)
+        for number in range(draws):
+            chance = random.Random(f"{seed} {kind} {number}")
+            case = _case(chance, kind, chance.choice(names.split()))
+            yield _with_flags(chance, case)
+
+
+def _case(chance: random.Random, kind: str, name: str) -> Case:
+    card = chance.choice(list(CARDS)[1:] if kind in ("full", "windowed") else list(CARDS)[4:])
+    before = int(CARDS[card][0] / 1024 * chance.uniform(0.9, 0.94) * 64) / 64
+    after = int(before * chance.choice((0.15, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9)) * 64) / 64
+    case: Case = {"kind": kind, "config": name, "device": card, "args": []}
+    case |= {"changes": _CHANGES[name]} if name in _CHANGES else {}
+    return case | {"before_gib": before, "after_gib": after}
+
+
+def _with_flags(chance: random.Random, case: Case) -> Case:
+    args = case["args"]
+    for name, (share, values) in (_FLAGS | _OF_A_KIND[case["kind"]]).items():
+        if chance.random() < share:
+            args += [name, *chance.sample(values.split(), bool(values))]
+    ranks = chance.choice((1, 1, 2, 4, 8))
+    args += ["--tp-size", str(ranks)] * (ranks > 1)
+    if ranks > 1 and chance.random() < 0.3:
+        args += ["--attn-dp-size", str(chance.choice((2, ranks)))]
+    if chance.random() < 0.12:
+        args += ["--pp-size", "2"]
+    elif chance.random() < 0.45:
+        _speculate(chance, case)
+    if CARDS[case["device"]][2]:
+        chosen = {n: value for n, (share, value) in _VARIABLES.items() if chance.random() < share}
+        case |= {"environment": chosen} if chosen else {}
+    return case
+
+
+def _speculate(chance: random.Random, case: Case) -> None:
+    built_in = case["config"] in (*_BUILT_IN_DRAFT.split(), "qwen3.5-vision")
+    algorithm = chance.choice(("EAGLE3", "EAGLE3", "STANDALONE", "DFLASH", "NGRAM"))
+    if built_in and (chance.random() < 0.8 or case["kind"] == "compressed"):
+        algorithm = "EAGLE"
+    case["args"] += ["--speculative-algorithm", algorithm]
+    case |= {"draft": _DRAFTS[algorithm]} if algorithm in _DRAFTS else {}
+    if algorithm not in ("NGRAM", "DFLASH") and chance.random() < 0.8:
+        tree = chance.choice(("3 1 4", "3 1 4", "2 1 3", "5 4 8")).split()
+        names = ("num-steps", "eagle-topk", "num-draft-tokens")
+        for name, value in zip(names, tree, strict=True):
+            case["args"] += [f"--speculative-{name}", value]
