@@ -59,6 +59,11 @@ class Release:
     # The families whose graphs it captures in pieces without compiling them.
     uncompiled_families: frozenset[str] = frozenset()
 
+    # Whether data-centre Blackwell has graphs of its own sizes, for large prefills too.
+    captures_prefills: bool = False
+    # Whether a step of its warm-up has a prompt in every sequence.
+    spreads_prompts: bool = False
+
     utilization: float
     # Sizes the cache after the profile run. An extensible cache is sized after warm-up instead.
     rule: BudgetRule
@@ -90,6 +95,8 @@ class Release:
     aligns_all_stages: bool
     # Whether a draft has its own rules: for its windows, and for its pages beside recurrent layers.
     drafts_apart: bool = False
+    # Whether the profile run reserves the buffers in which verified logits are filtered.
+    reserves_filter_buffers: bool = False
     # Whether a recurrent layer keeps one more state under decode context parallelism.
     holds_dealt_states: bool = False
 

@@ -2,14 +2,19 @@
 
 from collections.abc import Iterator
 
-from kvbudget import format_size
+from kvbudget import MiB, format_size
+from kvbudget.cards import Card
 from kvbudget.models import Split, Weights, count_weights, shards, vocab_rows
 from kvbudget.models.drafts import Draft
 from kvbudget_vllm._allowances import Allowance, Worker
+from kvbudget_vllm._loading import as_allocated
 from kvbudget_vllm._speculation.choice import Speculation
 from kvbudget_vllm._startup import Work
 
 _TOKEN_ID_BYTES = 4
+# Top-k and top-p keep a float32 for every 16 and every 256 logits of a row, and some histograms.
+_MOST_FILTERED_ROWS, _FILTER_ROW_BYTES = 4096, 50 * 1024
+_MOST_GRAPH_SEQUENCES = 512
 
 
 def allowances(worker: Worker) -> Iterator[Allowance]:
@@ -17,6 +22,10 @@ def allowances(worker: Worker) -> Iterator[Allowance]:
     speculation, batch = features.speculation, features.batch
     assert speculation is not None
     draft, element = speculation.draft, features.dtypes.element_bytes
+    if worker.is_last and worker.release.reserves_filter_buffers:
+        rows = min(batch.tokens, batch.sequences * (1 + speculation.tokens), _MOST_FILTERED_ROWS)
+        row_bytes = features.model.vocab * 17 // 64 + _FILTER_ROW_BYTES
+        yield Allowance(None, "workspaces", rows * row_bytes)
     if draft is None:  # It looks for repeats in every request's tokens, which so move to the card.
         history = batch.sequences * features.context.length * _TOKEN_ID_BYTES
         note = f"Looking tokens up ({speculation.method}) keeps {format_size(history)} of history."
@@ -29,34 +38,35 @@ def allowances(worker: Worker) -> Iterator[Allowance]:
             states += rows * draft.hidden_states * features.model.hidden * element
         rows = batch.sequences * speculation.tokens * speculation.keeps_logits
         yield Allowance(None, "non_torch", states + rows * features.model.vocab * element)
+        if features.compilation.captures:  # The draft's graphs also score and choose its tokens.
+            pool = min(batch.sequences, _MOST_GRAPH_SEQUENCES) * features.model.vocab * 8
+            yield Allowance(None, "graphs", pool, pool // 2, pool + 256 * MiB)
 
 
 def _weights(worker: Worker, speculation: Speculation, draft: Draft) -> Allowance:
-    request, _, features, layers = worker
+    request, _, _, features, layers = worker
     element, model = features.dtypes.element_bytes, draft.model
     split = features.parallel.split
     weights = request.reuse(count_weights, model, element, draft.quantization, None)
-    nbytes = request.reuse(_layers_bytes, weights, split)
+    nbytes = _layers_bytes(weights, split, features.card)
     error = nbytes // 50 if draft.quantization else 0
     head = vocab_rows(model, split) * model.hidden * element
 
     embedding = vocab_rows(features.model, split) * model.hidden * element
     # A later stage has no embedding to share.
     own_embedding = True if layers.start else draft.own_embedding
-    nbytes += head * (draft.own_head is not False) + embedding * bool(own_embedding)
+    tables = {"output head": (head, draft.own_head), "embedding": (embedding, own_embedding)}
+    nbytes += sum(size for size, own in tables.values() if own)
     nbytes += _rotary_bytes(draft, features.context.length, element)
-    note = (
-        f"The draft ({speculation.method}, {speculation.tokens} tokens) has {format_size(nbytes)}"
-    )
-    note += " of the weights."
-    if own_embedding is None:
-        note += " It is taken to share its target's embedding."
-    below = error + head * (draft.own_head is None)
-    return Allowance(note, "weights", nbytes, below, error + embedding * (own_embedding is None))
+    unknown = {name: size for name, (size, own) in tables.items() if own is None}
+    note = f"The draft ({speculation.method}) has {format_size(nbytes)} of the weights."
+    if unknown:
+        note += f" It is taken to share its target's {' and '.join(unknown)}."
+    return Allowance(note, "weights", nbytes, error, error + sum(unknown.values()))
 
 
-def _layers_bytes(weights: Weights, split: Split) -> int:
-    return sum(weights.on_rank(range(len(weights.model.layers)), split))
+def _layers_bytes(weights: Weights, split: Split, card: Card) -> int:
+    return sum(as_allocated(weights.on_rank(range(len(weights.model.layers)), split), card))
 
 
 def _rotary_bytes(draft: Draft, length: int, element_bytes: int) -> int:
