@@ -9,23 +9,23 @@ from _sglang_reference import CARDS
 Case = dict[str, Any]
 # The configs of each kind of pool.
 KINDS = {
-    "full": """llama qwen3 qwen3-moe glm4-moe minimax-m2 mixtral phi3 mimo qwen3-vl olmo2 phi
+    "full": """llama qwen3 qwen3-moe glm4-moe minimax-m2 mixtral phi3 qwen3-vl olmo2 phi
         llama4""",
     "latent": "deepseek-v2 deepseek-v3 glm4-moe-lite kimi-k2.5",
     "sparse": "deepseek-v3.2 glm-5 glm-5.2 minimax-m3",
     "windowed": "gpt-oss gemma2 gemma3 gemma3-vision gemma4-vision llama4-vision mimo-v2 cohere2",
-    "recurrent": "qwen3-next qwen3.5-vision nemotron-h granite-hybrid kimi-linear kimi-k3",
+    "recurrent": "qwen3-next qwen3.5-mtp nemotron-h granite-hybrid kimi-linear kimi-k3",
     "compressed": "deepseek-v4",
 }
 _MTP = {"num_nextn_predict_layers": 1}
 _CHANGES = {
     "deepseek-v3": _MTP,
     "glm4-moe": _MTP,
-    "mimo": _MTP,
+    "nemotron-h": {"n_groups": 8},
     "qwen3-next": {"full_attention_interval": 4},
-    "qwen3.5-vision": {"mtp_num_hidden_layers": 1},
 }
-_BUILT_IN_DRAFT = "deepseek-v3 deepseek-v3.2 deepseek-v4 glm-5 glm-5.2 glm4-moe mimo qwen3-next"
+_BUILT_IN_DRAFT = """deepseek-v3 deepseek-v3.2 deepseek-v4 glm-5 glm-5.2 glm4-moe qwen3-next
+    qwen3.5-mtp"""
 _DRAFTS = {"EAGLE3": "eagle3-draft", "STANDALONE": "qwen3", "DFLASH": "dflash-draft"}
 # Each flag's chance, and its values.
 _FLAGS = {
@@ -78,7 +78,7 @@ _OF_A_KIND = {
     },
 }
 _VARIABLES = {
-    "SGLANG_USE_AITER": (0.4, "1"),
+    "SGLANG_USE_AITER": (0.3, "0"),
     "SGLANG_AITER_HONOR_EXPLICIT_MEM_FRACTION": (0.1, "1"),
     "SGLANG_HACK_FLASHMLA_BACKEND": (0.4, "unified_kv_triton"),
 }
@@ -101,6 +101,7 @@ def _case(chance: random.Random, kind: str, name: str) -> Case:
     after = int(before * chance.choice((0.15, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9)) * 64) / 64
     case: Case = {"kind": kind, "config": name, "device": card, "args": []}
     case |= {"changes": _CHANGES[name]} if name in _CHANGES else {}
+    case |= {"environment": {"SGLANG_USE_AITER": "1"}} if CARDS[card][2] else {}
     return case | {"before_gib": before, "after_gib": after}
 
 
@@ -119,12 +120,12 @@ def _with_flags(chance: random.Random, case: Case) -> Case:
         _speculate(chance, case)
     if CARDS[case["device"]][2]:
         chosen = {n: value for n, (share, value) in _VARIABLES.items() if chance.random() < share}
-        case |= {"environment": chosen} if chosen else {}
+        case["environment"] |= chosen
     return case
 
 
 def _speculate(chance: random.Random, case: Case) -> None:
-    built_in = case["config"] in (*_BUILT_IN_DRAFT.split(), "qwen3.5-vision")
+    built_in = case["config"] in _BUILT_IN_DRAFT.split()
     algorithm = chance.choice(("EAGLE3", "EAGLE3", "STANDALONE", "DFLASH", "NGRAM"))
     if built_in and (chance.random() < 0.8 or case["kind"] == "compressed"):
         algorithm = "EAGLE"

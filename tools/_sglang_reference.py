@@ -1,5 +1,6 @@
 """SGLang's own argument resolution and pool sizing, on a described card with no weights."""
 
+import functools
 import gc
 import importlib
 import importlib.abc
@@ -152,8 +153,13 @@ def _describe_card(card: str, after_gib: float) -> None:
     }
     probes = {name: lambda *_, value=value, **__: value for name, value in facts.items()}
     constants = {"_is_hip": amd, "_is_gfx95_supported": architecture == "gfx950"}
+    constants["_use_aiter"] = amd and os.environ.get("SGLANG_USE_AITER") == "1"
     _replace_everywhere(probes | constants)
     sys.modules["sglang.srt.mem_cache.memory_pool"]._is_cuda = not amd
+    for module in [each for name, each in sys.modules.items() if name.startswith("sglang")]:
+        for value in vars(module).values():  # Some answers about the machine are remembered.
+            if isinstance(value, functools._lru_cache_wrapper):
+                value.cache_clear()
     known = runtime_context._PLATFORM_PROBES | runtime_context._PLATFORM_VALUES
     platform = {name: facts[probe] for name, probe in known.items() if probe in facts}
     runtime_context.override_platform(**platform).install()

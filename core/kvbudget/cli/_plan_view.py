@@ -6,13 +6,16 @@ import shutil
 import sys
 from collections.abc import Iterator, Sequence
 
+import attrs
+
 from kvbudget import GiB
 from kvbudget.cli._output import printable
-from kvbudget.planning import Figure, Memory, Plan, Verdict
+from kvbudget.planning import Engine, Figure, Memory, Plan, Verdict
 
 # Importing rich would take a quarter of the command's time, so these are ANSI codes.
 _BOLD, _DIM, _RED, _GREEN, _YELLOW = "1", "2", "31", "32", "33"
 _BAR_WIDTH = 72
+_PRINTED = "{kv_tokens:,} tokens, concurrency {max_concurrency:.2f}x"
 # A mark is drawn on its own colour, so the bar is solid with colour and still reads without.
 _PARTS = {
     "context": ("context", ":", "90;100"),
@@ -25,7 +28,7 @@ _PARTS = {
 }
 
 
-def plan_lines(model: str, plan: Verdict, engine_title: str) -> Iterator[str]:
+def plan_lines(model: str, plan: Verdict, engine: Engine) -> Iterator[str]:
     device = f"{plan.cards} x {plan.device}" if plan.cards > 1 else plan.device
     verdict, colour = _verdict(plan)
     yield f"{printable(f'{model} on {device}, {plan.engine}')}: {_styled(verdict, colour)}"
@@ -34,10 +37,13 @@ def plan_lines(model: str, plan: Verdict, engine_title: str) -> Iterator[str]:
         yield from _memory_lines(plan, plan.memory)
         yield ""
     if isinstance(plan, Plan):
-        yield from _cache_lines(plan, engine_title) if plan.fits else _advice_lines(plan)
+        yield from _cache_lines(plan, engine) if plan.fits else _advice_lines(plan)
+        if plan.fits and plan.advice:
+            yield from ("", "To hold a full-length request with room to run it, add one of these:")
+            yield from _choices(plan)
         yield ""
     elif plan.phase:
-        yield f"{engine_title} stopped in its {plan.phase} phase:"
+        yield f"{engine.title} stopped in its {plan.phase} phase:"
         yield from _advice_lines(plan) if plan.advice else [printable(str(plan.problem))]
         yield from [""] * bool(plan.notes or plan.backends or plan.assumptions)
     elif plan.problem:
@@ -73,8 +79,14 @@ def comparison_lines(model: str, plans: Sequence[Plan]) -> Iterator[str]:
     for plan in plans:
         if not plan.fits:
             yield ""
-            yield _styled(f"{printable(plan.device)}:", _BOLD)
+            yield _styled(f"{printable(subject_of(plan, plans))}:", _BOLD)
             yield from _advice_lines(plan)
+
+
+def subject_of(plan: Verdict, plans: Sequence[Verdict]) -> str:
+    """What tells a plan from those beside it."""
+    several = len({each.engine for each in plans if each.device == plan.device}) > 1
+    return f"{plan.device}, {plan.engine}" if several else plan.device
 
 
 def _styled(text: str, style: str) -> str:
@@ -125,13 +137,16 @@ def _cells(sizes: list[int], width: int) -> list[int]:
     return cells
 
 
-def _cache_lines(plan: Plan, engine_title: str) -> Iterator[str]:
+def _cache_lines(plan: Plan, engine: Engine) -> Iterator[str]:
     cache, length = plan.cache, plan.settings["max_model_len"]
+    blocks = (
+        f"{cache.num_blocks:,} of {cache.block_size:,} tokens; "
+        f"a request of {length:,} tokens takes {cache.blocks_per_request:,}"
+    )
+    printed = getattr(engine, "prints", _PRINTED)
     rows = {
-        "Blocks": f"{cache.num_blocks:,} of {cache.block_size:,} tokens; "
-        f"a request of {length:,} tokens takes {cache.blocks_per_request:,}",
-        f"{engine_title} prints": f"{cache.kv_tokens:,} tokens, "
-        f"concurrency {cache.max_concurrency:.2f}x",
+        "Blocks": blocks if cache.block_size > 1 else "",
+        f"{engine.title} prints": printed.format_map(attrs.asdict(cache)),
         "Really holds": f"{cache.resident_requests:,} full-length "
         f"request{'s' * (cache.resident_requests != 1)}; "
         f"the longest it can serve is {cache.largest_model_len:,} tokens",
@@ -148,6 +163,10 @@ def _advice_lines(plan: Verdict) -> Iterator[str]:
         yield "No change of settings was found that fits; try a larger card or smaller weights."
         return
     yield "Add one of these:"
+    yield from _choices(plan)
+
+
+def _choices(plan: Verdict) -> Iterator[str]:
     for advice in plan.advice:
         yield f"  {_styled(shlex.join(advice.args), _BOLD)}"
         yield f"      {advice.summary}{' *' * advice.marginal}"

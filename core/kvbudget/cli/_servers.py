@@ -11,7 +11,7 @@ import attrs
 from kvbudget import InputError, UnsupportedError
 from kvbudget.cards import list_cards
 from kvbudget.cli._output import print_json, warn
-from kvbudget.cli._plan_view import comparison_lines, plan_lines
+from kvbudget.cli._plan_view import comparison_lines, plan_lines, subject_of
 from kvbudget.cli._serve_command import NewParser, own_flags
 from kvbudget.launches import Launch, Server, read_command, read_launches, side_by_side
 from kvbudget.planning import Plan, Verdict, choose_engine
@@ -71,7 +71,12 @@ class ServeLine:
             for device in devices or [None]:
                 for engine in engines:
                     yield self._kind(
-                        launch, device, engine, changes=self._changes, new_parser=self._new_parser
+                        launch,
+                        device,
+                        engine,
+                        changes=self._changes,
+                        new_parser=self._new_parser,
+                        beside=list(filter(None, engines)),
                     )
 
     def answer(self, ask: Callable[[Server], Verdict]) -> int:
@@ -105,7 +110,10 @@ class ServeLine:
         elif flat:
             print("\n\n".join(_text(group, named=several) for group in results.values()))
         for server, verdict in flat:
-            subject = [server.launch.name] * several + [verdict.device] * (len(flat) > len(results))
+            subject = [server.launch.name] * several
+            subject += [subject_of(verdict, [each for _, each in flat])] * (
+                len(flat) > len(results)
+            )
             for warning in verdict.warnings:
                 warn(": ".join([*subject, warning]))
         enough = any if self.args.device or "," in (self.args.engine or "") else all
@@ -125,7 +133,7 @@ def _text(group: list[tuple[Server, Verdict]], *, named: bool) -> str:
     subject = f"{server.launch.name}: {model}" if named else model
     parts = [comparison_lines(subject, plans)] if len(plans) > 1 else []
     parts += [
-        plan_lines(subject, verdict, server.engine.title)
+        plan_lines(subject, verdict, server.engine)
         for server, verdict in group
         if len(plans) < 2 or not isinstance(verdict, Plan)
     ]

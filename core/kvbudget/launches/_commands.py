@@ -40,7 +40,7 @@ def find_launcher(words: Sequence[str]) -> tuple[int, int, tuple[str, ...]] | No
 def _launchers() -> dict[tuple[str, ...], tuple[str, ...]]:
     found: dict[tuple[str, ...], tuple[str, ...]] = {}
     for plugin, (newest, *_) in engines_by_plugin().items():
-        for launcher in newest.flags.launchers:
+        for launcher in getattr(newest, "launchers", None) or newest.flags.launchers:
             found[tuple(launcher.split())] = (*found.get(tuple(launcher.split()), ()), plugin)
     return found
 
@@ -100,13 +100,26 @@ def in_command(
         }
         yield attrs.evolve(
             outer,
-            words=tuple(words[end:]),
+            words=_without_device(words[end:], plugins[0]),
             variables={**outer.variables, **own},
             engines=tuple(each for each in plugins if each in outer.engines) or plugins,
             release=outer.release if set(plugins) & set(outer.engines) else None,
         )
     elif script := _inline_script(words):
         yield from in_script(script, outer, host, depth + 1)
+
+
+def _without_device(words: Sequence[str], plugin: str) -> tuple[str, ...]:
+    """An engine may have a ``--device`` too, whose values are then not ours."""
+    kept = list(words)
+    for index in reversed(range(len(words))):
+        name, equals, value = words[index].partition("=")
+        if name == "--device":
+            own = engines_by_plugin()[plugin][0].flags.harmless.get(name)
+            value = value if equals else "".join(words[index + 1 : index + 2])
+            if own and own.values and re.fullmatch(own.values, value):
+                del kept[index : index + (1 if equals else 2)]
+    return tuple(kept)
 
 
 def _inline_script(words: Sequence[str]) -> str | None:

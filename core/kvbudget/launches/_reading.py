@@ -106,6 +106,7 @@ def _launches(text: str, path: Path, host: Mapping[str, str]) -> Iterator[Launch
                 words=logged.words,
                 engines=(plugin,),
                 release=logged.release,
+                variables=logged.variables,
                 container=True,
                 logged=logged,
             )

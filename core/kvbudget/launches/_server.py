@@ -4,7 +4,7 @@ import argparse
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -21,7 +21,8 @@ from kvbudget.launches._launch import Launch, unresolved_error, unresolved_in
 from kvbudget.planning._cards import read_card
 from kvbudget.planning._contract import Engine, Request
 from kvbudget.planning._engines import choose_engine, engine_and_card, engines_by_plugin
-from kvbudget.planning._logged import calibrated, log_alone, plan_logged
+from kvbudget.planning._flags import Flags
+from kvbudget.planning._logged import LoggedStart, calibrated, log_alone, plan_logged
 from kvbudget.planning._records import Verdict
 
 # A card's total moves by a few tenths of a GiB with the driver.
@@ -46,7 +47,9 @@ class Server:
     """``device``, ``engine``, and the model and flags in ``changes`` override the launch's.
 
     ``new_parser`` makes a parser of the caller's own flags, which may stand among the words.
-    ``ignored`` collects the flags that were read and leave memory alone.
+    They may also be in the flags of the launch's own engine, or of those ``beside`` this one, for
+    the settings that the engines share. ``ignored`` collects the flags that were read and leave
+    memory alone.
     """
 
     def __init__(
@@ -57,11 +60,12 @@ class Server:
         *,
         changes: Launch | None = None,
         new_parser: Callable[[], argparse.ArgumentParser] | None = None,
+        beside: Sequence[str] = (),
     ) -> None:
         self.launch = launch
         self.device = device or _device_of(launch)
         self.ignored: list[str] = []
-        self._engine_name = engine
+        self._engine_name, self._beside = engine, beside
         self._changes = changes or Launch(words=())
         self._new_parser = new_parser or _Parser
 
@@ -104,7 +108,7 @@ class Server:
         self, *, offline: bool = False, cold: bool = True, profile: Profile | None = None
     ) -> Verdict:
         """Give a ``Plan``; or, from a log of a start that cannot be planned, what the log shows."""
-        logged = self.launch.logged
+        logged = self._logged
         if logged and logged.error:
             raise InputError(
                 f"the start failed with {logged.error}, and shows no sign of too little memory on "
@@ -148,13 +152,32 @@ class Server:
         return self._calibrated(request) or request
 
     def _calibrated(self, request: Request) -> Request | None:
-        logged = self.launch.logged
+        logged = self._logged
         if not logged or logged.error:
             return None
         names = {Path(each).name.lower() for each in (self._own.model, self.model) if each}
         if len(names) > 1 and "weights" not in logged.figures:
             return None
         return calibrated(self.engine, request, logged, self._own.settings)
+
+    @property
+    def _logged(self) -> LoggedStart | None:
+        """Another engine's log gives only its flags."""
+        return None if self._engine_name and self._of_another_engine else self.launch.logged
+
+    @property
+    def _of_another_engine(self) -> bool:
+        own = [choose_engine(name).flags.settings for name in self.launch.engines]
+        return bool(own) and self.engine.flags.settings not in own
+
+    @cached_property
+    def _flags(self) -> Flags:
+        flags = self.engine.flags
+        named = [*self._beside, *self.launch.engines] if self._engine_name else []
+        for other in map(choose_engine, dict.fromkeys(named)):
+            if other.flags.settings is not flags.settings:
+                flags = flags.beside(other.flags, other.title)
+        return flags
 
     @property
     def _variables(self) -> dict[str, str]:
@@ -183,7 +206,7 @@ class Server:
         return self._read(self._changes) if self._changes.words else _Arguments(None, {}, [])
 
     def _read(self, launch: Launch) -> _Arguments:
-        parser, flags = self._new_parser(), self.engine.flags
+        parser, flags = self._new_parser(), self._flags
         parser.add_argument("--model", help=argparse.SUPPRESS)
         command = flags.parse(parser, engine_words(launch, flags))
         if len(command.words) > 1:
@@ -201,7 +224,8 @@ class Server:
         pinned = ":" in image.rpartition("/")[2] and not image.endswith(":latest")
         if pinned and not (release or self._engine_name):
             yield f"The image does not show its release, so {self.engine.name} is planned."
-        if release and _series(release) != _series(self.engine.name):
+        differs = release and _series(release) != _series(self.engine.name)
+        if differs and not self._of_another_engine:
             yield f"The release is {release}, but blocks and advice follow {self.engine.name}."
 
     def _dry_run_hint(self) -> str:

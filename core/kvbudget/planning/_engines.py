@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from kvbudget._cards import Card
 from kvbudget._errors import BackendUnavailableError, InputError, UnsupportedError
+from kvbudget._registry.catalogue import list_cards
 from kvbudget._registry.plugins import ENGINES
 from kvbudget.planning._cards import read_card
 from kvbudget.planning._contract import Engine
@@ -48,11 +49,16 @@ def _releases(plugin: str) -> Sequence[Engine]:
     except BackendUnavailableError as error:
         raise BackendUnavailableError(f"the engine {plugin} cannot load: {error}") from error
     releases = loaded if isinstance(loaded, Sequence) else [loaded]
-    if not releases or not all(hasattr(each, name) for each in releases for name in _MEMBERS):
+    if not releases or not all(_has(each, name) for each in releases for name in _MEMBERS):
         raise BackendUnavailableError(
             f"the plugin {plugin} is not an engine, which has {', '.join(_MEMBERS)}"
         )
     return releases
+
+
+def _has(engine: object, name: str) -> bool:
+    """A property is not evaluated, since an engine may build its flags only when they are read."""
+    return hasattr(type(engine), name) or hasattr(engine, name)
 
 
 def engines_by_plugin() -> dict[str, Sequence[Engine]]:
@@ -99,4 +105,7 @@ def _default(card: Card) -> Engine:
                 )
             )
         case several:
+            usual = {each.engine for each in list_cards() if each.platform == card.platform}
+            if len(usual := usual - {None}) == 1:
+                return _named(str(usual.pop()))
             raise InputError(f"{' and '.join(several)} serve {card.name}; name one with --engine")

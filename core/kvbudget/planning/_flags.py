@@ -83,6 +83,28 @@ class Flags:
             names.update(opposite_flags(name) if field.metadata["read"] is read_switch else ())
         return names
 
+    def beside(self, other: "Flags", title: str) -> "Flags":
+        """Also take another engine's command line, in the settings that the two share."""
+        own, theirs = self._by_usual_name(), other._by_usual_name()
+        targets = {theirs[name]: own[name] for name in own.keys() & theirs.keys()}
+        shared = ", ".join(sorted(targets.values()))
+        aliases = {name: name for name in targets} | dict(other.spellings)
+        targets["--model"] = "--model"
+        spellings = {name: targets[usual] for name, usual in aliases.items() if usual in targets}
+        reason = f"{{}} is {title}'s own; engines are compared in the settings they share: {shared}"
+        alone = other.names() - spellings.keys() - other.harmless.keys()
+        return attrs.evolve(
+            self,
+            launchers=(*self.launchers, *other.launchers),
+            spellings={**spellings, **self.spellings},
+            harmless={**other.harmless, **self.harmless},
+            reasons={**dict.fromkeys((f"{name} " for name in alone), reason), **self.reasons},
+        )
+
+    def _by_usual_name(self) -> dict[str, str]:
+        names = self.shared or {name: name for name in attrs.fields_dict(self.settings)}
+        return {usual: flag(own) for usual, own in names.items()}
+
     def parse(self, parser: argparse.ArgumentParser, words: Sequence[str]) -> ServeCommand:
         """Add the engine's flags to a parser, whose own flags win, and read the words with it."""
         words = list(self._standard_spelling(pasted_words(words)))
@@ -194,6 +216,9 @@ class Flags:
         if not (name in self.spellings or name in self.harmless or f"{name} " in self.reasons):
             names = (flag(field.name) for field in attrs.fields(self.settings))
             longer = [each for each in names if each.startswith(name)]
+            if not longer and name[:5] != "--no-":
+                others = {*self.spellings, *self.harmless}
+                longer = [each for each in others if each.startswith(name) and "." not in each]
             if len(longer) == 1 and len(name) >= _SHORTEST_PREFIX:
                 name = longer[0]
         path = self.spellings.get(name, name) + keys
@@ -212,6 +237,8 @@ class Flags:
 
         known = [*(flag(field.name) for field in attrs.fields(self.settings)), *others]
         close = [] if value else get_close_matches(name[:80], known, n=1, cutoff=0.8)
+        if own := (self.shared or {}).get(name[2:].replace("-", "_")):
+            close = [] if value else [flag(own)]
         fix = f"did you mean {close[0]}?" if close else "leave it out"
         return UnsupportedError(f"{self.unknown.format(shown)}; {fix}")
 

@@ -8,7 +8,7 @@ import attrs
 from kvbudget._errors import InputError, UnsupportedError
 from kvbudget._units import GiB, MiB, format_size
 from kvbudget.planning._contract import Engine, Request
-from kvbudget.planning._estimates import estimate_context, known
+from kvbudget.planning._estimates import known
 from kvbudget.planning._records import Advice, Figure, Memory, Plan, Verdict
 from kvbudget.planning._search import as_advice
 from kvbudget.planning._settings import as_args
@@ -18,7 +18,7 @@ _LABELS = {"non_torch": "memory outside torch", "kv_cache": "the KV cache"}
 _ROUNDS = 3
 # ECC takes a sixteenth of a card with GDDR memory, and releases lay out weights differently.
 _TOTAL_TOLERANCE, _WEIGHTS_TOLERANCE = 0.08, 0.15
-_LARGEST_CORRECTION = 0.2
+_LARGEST_CORRECTION, _TOKENS_TOLERANCE = 0.2, 0.02
 _LEAST_RELIEF_BYTES = 256 * MiB
 
 _Replan = Callable[[Mapping[str, Any], bool], Plan]
@@ -32,7 +32,8 @@ class LoggedStart:
     ``figures`` has the tightest rank's bytes under the names of ``Memory``'s fields. ``failure``
     says how memory failed the start, and ``remedies`` are changes of settings that may avoid that.
     ``ran_out`` means that an allocation failed, rather than a check of the engine's. ``error``
-    names a failure that shows no sign of too little memory.
+    names a failure that shows no sign of too little memory. ``variables`` are those that the start
+    must have had.
     """
 
     words: tuple[str, ...]
@@ -46,6 +47,7 @@ class LoggedStart:
     ran_out: bool = False
     remedies: Sequence[Mapping[str, Any]] = ()
     error: str | None = None
+    variables: Mapping[str, str] = attrs.field(factory=dict)
 
 
 def plan_logged(
@@ -84,7 +86,7 @@ def plan_logged(
         memory=_as_logged(before.memory, logged),
         cache=attrs.evolve(before.cache, **_given(printed)),
         notes=("Measured figures are from the log.",),
-        warnings=(),
+        warnings=tuple(_surprises(before, logged)),
     )
     if logged.failure:
         advice = tuple(_remedies(replan, {}, logged)) if unforeseen else plan.advice
@@ -92,10 +94,28 @@ def plan_logged(
             plan, fits=False, marginal=False, problem=logged.failure, advice=advice, pin_args=()
         )
     if logged.kv_tokens:
+        advice = plan.advice if plan.fits else ()
         return attrs.evolve(
-            plan, fits=True, marginal=False, problem=None, shortfall_bytes=0, advice=()
+            plan, fits=True, marginal=False, problem=None, shortfall_bytes=0, advice=advice
         )
-    return attrs.evolve(plan, warnings=("The log ends early, so the verdict is planned.",))
+    early = "The log ends early, so the verdict is planned."
+    return attrs.evolve(plan, warnings=(early, *plan.warnings))
+
+
+def _surprises(plan: Plan, logged: LoggedStart) -> Iterator[str]:
+    """What a log that gives neither the card's size nor the cache's cannot explain."""
+    memory, tokens = plan.memory, logged.kv_tokens
+    if not logged.total_bytes and memory.context.bytes > _LARGEST_CORRECTION * memory.total.bytes:
+        yield (
+            f"{format_size(memory.context.bytes)} of this card was in use before the start. If the "
+            "log is of a smaller card, name that one with --device."
+        )
+    differs = tokens and abs(plan.cache.kv_tokens - tokens) > _TOKENS_TOLERANCE * tokens
+    if differs and "kv_cache" not in logged.figures and logged.free_bytes:
+        yield (
+            f"From the logged readings {plan.engine} would give {plan.cache.kv_tokens:,} tokens, "
+            "and the other figures follow that."
+        )
 
 
 def _relieves(
@@ -107,7 +127,7 @@ def _relieves(
         for remedy in logged.remedies
     ):
         return True
-    if "kv_cache" in logged.figures:
+    if "kv_cache" in logged.figures or logged.kv_tokens:
         return after.headroom.bytes - before.headroom.bytes >= _LEAST_RELIEF_BYTES
     was, now = (each.weights.bytes + each.activations.bytes for each in (before, after))
     return was - now >= _LEAST_RELIEF_BYTES
@@ -141,6 +161,8 @@ def calibrated(
     total, chosen = request.card.total_bytes, engine.flags.read(settings)
     if abs((logged.total_bytes or total) - total) > _TOTAL_TOLERANCE * total:
         return None
+    if not logged.total_bytes and (logged.free_bytes or 0) > (1 + _TOTAL_TOLERANCE) * total:
+        return None
     weights = engine.plan(attrs.evolve(request, advice=False), chosen).memory.weights.bytes
     error = abs(logged.figures.get("weights", weights) - weights)
     if error > max(GiB, _WEIGHTS_TOLERANCE * weights):
@@ -152,19 +174,18 @@ def calibrated(
 
 
 def _corrected(engine: Engine, request: Request, logged: LoggedStart, settings: Any) -> Request:
-    request = attrs.evolve(
-        request, card=attrs.evolve(request.card, **_given({"total_bytes": logged.total_bytes}))
-    )
+    total = logged.total_bytes or max(request.card.total_bytes, logged.free_bytes or 0)
+    request = attrs.evolve(request, card=attrs.evolve(request.card, total_bytes=total))
 
     def attempt() -> Plan:
         return engine.plan(attrs.evolve(request, advice=False), settings)
 
     if logged.free_bytes is not None:
         # The logged figure includes the communicators, which every plan adds for itself.
-        alone, together = (estimate_context(request, n).bytes for n in (1, attempt().cards))
-        context = max(0, request.card.total_bytes - logged.free_bytes - (together - alone))
-        card = attrs.evolve(request.card, context_bytes=context)
-        request = attrs.evolve(request, card=card, measured=True)
+        empty = attrs.evolve(request.card, context_bytes=0)
+        request = attrs.evolve(request, card=empty, measured=True)
+        context = max(0, total - logged.free_bytes - attempt().memory.context.bytes)
+        request = attrs.evolve(request, card=attrs.evolve(empty, context_bytes=context))
     for _ in range(_ROUNDS):
         memory = attempt().memory
         if "kv_cache" in logged.figures and memory.kv_cache.basis != "given":

@@ -9,7 +9,11 @@ from kvbudget_sglang._releases import Release
 from kvbudget_sglang._settings import Settings
 from kvbudget_sglang._variables import Variables
 
-_DEEPSEEK_V3 = ("DeepseekV3ForCausalLM", "KimiK25ForConditionalGeneration")
+_LATENT_ON_TRTLLM = (
+    "DeepseekV3ForCausalLM",
+    "KimiK25ForConditionalGeneration",
+    "KimiK3ForConditionalGeneration",
+)
 _GATED_DELTA = (
     "Qwen3NextForCausalLM",
     "Qwen3_5ForConditionalGeneration",
@@ -153,7 +157,7 @@ def _on_sm100(choice: Choice, unset: bool) -> tuple[str | None, int | None]:
         return ("trtllm_mha", 64) if paged and _usual(choice) == "trtllm_mha" else ("triton", 1)
     if choice.family == "granitemoehybrid" and loaded.model.has(models.Mamba2):
         return "flashinfer", page
-    if unset and loaded.architecture in _DEEPSEEK_V3:
+    if unset and loaded.architecture in _LATENT_ON_TRTLLM:
         return "trtllm_mla", page
     return "fa4" if unset and choice.family == "mimo_v2_flash" else None, page
 
@@ -191,6 +195,10 @@ def _page(choice: Choice, page: int | None, backend: str) -> int:
 
 def _check(choice: Choice, backends: set[str]) -> None:
     hardware = choice.hardware
+    if choice.settings.enable_deepseek_v4_fp4_indexer and not (
+        hardware.blackwell or hardware.gfx950
+    ):
+        raise InputError("--enable-deepseek-v4-fp4-indexer needs a Blackwell or gfx950 card")
     accepted = _ACCEPTED.get(choice.family)
     for backend in sorted(backends):
         if accepted and backend not in accepted:
@@ -208,8 +216,10 @@ def _cache_dtype(choice: Choice, model_dtype: str) -> str:
     given = settings.kv_cache_dtype
     if given == "fp8_e5m2" and (loaded.sparse or loaded.compressed):
         raise InputError("this model has no fp8_e5m2 cache; give --kv-cache-dtype fp8_e4m3")
+    if given == "bf16" and loaded.compressed:
+        raise InputError("for DeepSeek-V4, SGLang takes --kv-cache-dtype bfloat16 and not bf16")
     if given != "auto":
-        return given
+        return "bfloat16" if given == "bf16" else given
     if loaded.sparse:
         backends = {settings.dsa_prefill_backend, settings.dsa_decode_backend}
         on_amd = choice.release.sparse_fp8_on_gfx950 and hardware.gfx950 and choice.variables.aiter

@@ -18,7 +18,8 @@ _GRAPHED_DISPATCHERS = (
     *("none", "deepep", "deepep_v2", "megamoe"),
     *("flashinfer_megamoe", "flashinfer_nvlink_one_sided"),
 )
-_TOWERS = {"gemma3": (12, 768), "gemma4": (16, 768), "llama4": (34, 768)}
+# The layers and width that a tower's config has by default, where they are not ViT-L's.
+_TOWERS = {"gemma3": (12, 768), "gemma4": (16, 768), "kimi_k25": (27, 1152), "llama4": (34, 768)}
 
 
 class Batch(NamedTuple):
@@ -150,9 +151,14 @@ def _reserve_mib(choice: Choice, batch: Batch) -> float:
 
 def _vision_factor(choice: Choice) -> float:
     """The tower is compared with ViT-L, whose sizes stand in for any that go by other names."""
-    layers, width = _TOWERS.get(choice.loaded.model.wrapper or "", (24, 1024))
+    wrapper = choice.loaded.model.wrapper or ""
+    layers, width = _TOWERS.get(wrapper, (24, 1024))
     tower = models.Config(choice.loaded.files.config).section("vision_config")
-    size = tower.size("num_hidden_layers", layers) * tower.size("hidden_size", width) ** 2
+    if wrapper == "kimi_k3":
+        layers, width = tower.size("vt_num_hidden_layers", 27), tower.size("vt_hidden_size", width)
+    elif wrapper != "minimax_m3_vl":  # SGLang keeps this one as a dict, and finds no sizes in it.
+        layers, width = tower.size("num_hidden_layers", layers), tower.size("hidden_size", width)
+    size = layers * width**2
     return 0.95 * max(0.8, min(1.05, 1.0 - 0.1 * (size / (24 * 1024**2) - 1.0)))
 
 

@@ -53,6 +53,10 @@ def read_log(text: str) -> LoggedStart | None:
     known = before is not None and after is not None and not unread
     tokens = _last(r"max_total_num_tokens=(\d{1,12}), chunked", text)
     failure, remedies = _failure(text, settings)
+    if failure and not tokens:  # A window pool is logged beside the full one, and is smaller.
+        tokens = max(map(int, re.findall(r"allocated\..*#tokens: (\d{1,12})", text)), default=None)
+    # A context above the model's would have been refused before any weights.
+    longer = before is not None and "context_length" in settings
     return LoggedStart(
         words=tuple(_words(settings)),
         release=release,
@@ -61,7 +65,10 @@ def read_log(text: str) -> LoggedStart | None:
         figures={"weights": (before or 0) - (after or 0)} if known else {},
         kv_tokens=tokens,
         failure=failure,
+        ran_out=bool(failure and _OUT_OF_MEMORY.search(text)),
         remedies=remedies,
+        error=None if failure or tokens else _other_error(text),
+        variables={"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"} if longer else {},
     )
 
 
@@ -126,6 +133,13 @@ def _free_before(text: str) -> int | None:
         for size in _sizes(rf"^avail mem={_NUMBER}", rest) if found else ():
             first.setdefault(tuple(_RANK.findall(prefix)), size)
     return min(first.values(), default=None)
+
+
+def _other_error(text: str) -> str | None:
+    """Errors before the scheduler's own, as optional imports log, do not stop a start."""
+    _, stopped, rest = text.partition("Scheduler hit an exception")
+    names = re.findall(r"\b(\w{1,60}(?:Error|Exception))\b", rest)
+    return (names[0] if names else "an error") if stopped else None
 
 
 def _failure(text: str, settings: dict[str, Any]) -> tuple[str | None, list[dict[str, Any]]]:

@@ -39,7 +39,7 @@ def notes(request: Request, outcome: Outcome) -> Iterator[str]:
     if borrowed := outcome.weights.borrowed_bytes:
         yield f"The weights include {format_size(borrowed)} that the draft frees after sizing."
     if deployment.hardware.amd and "SGLANG_USE_AITER" not in request.environment:
-        yield "AITER is taken to be off. If your image sets SGLANG_USE_AITER=1, set it here too."
+        yield "AITER is taken to be on, as in SGLang's images; if not, set SGLANG_USE_AITER=0."
 
 
 def warnings(given: Settings, outcome: Outcome) -> Iterator[str]:

@@ -110,7 +110,7 @@ class Settings:
         "auto",
     )
     kv_cache_dtype: str = setting(
-        read_choice("auto", "bfloat16", "fp8_e4m3", "fp8_e5m2", "fp8", bf16="bfloat16"),
+        read_choice("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2", "fp8"),
         "the dtype of the cache",
         "auto",
     )

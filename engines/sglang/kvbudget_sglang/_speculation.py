@@ -75,7 +75,7 @@ def _check(algorithm: str, loaded: Loaded, settings: Settings) -> None:
 
 
 def _built_in(loaded: Loaded) -> drafts.Draft:
-    return drafts.built_in_draft(loaded.files, loaded.model, loaded.quantization)
+    return drafts.built_in_draft(loaded.model, loaded.quantization)
 
 
 def _separate(files: models.ModelFiles, algorithm: str, target: Loaded) -> drafts.Draft:

@@ -53,7 +53,7 @@ def read_variables(environment: Mapping[str, str]) -> Variables:
     interval = number("SWA_EVICTION_INTERVAL")
     return Variables(
         longer_context=text("ALLOW_OVERWRITE_LONGER_CONTEXT_LEN") in _YES,
-        aiter=text("USE_AITER") in _YES,
+        aiter=text("USE_AITER") in ("", *_YES),  # SGLang's images for AMD's cards turn it on.
         aiter_keeps_fraction=text("AITER_HONOR_EXPLICIT_MEM_FRACTION") in _YES,
         unified_compressed_cache=text("HACK_FLASHMLA_BACKEND") == "unified_kv_triton",
         online_compression=text("OPT_USE_ONLINE_COMPRESS") in _YES,
