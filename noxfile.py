@@ -21,6 +21,14 @@ VLLM_IMPORTS = """
     requests sentencepiece setproctitle tiktoken tqdm transformers>=5.18,<5.21 uvloop
     anthropic model-hosting-container-standards prometheus-fastapi-instrumentator watchfiles
 """
+SGLANG_RELEASES = ("1.0.1", "0.5.23")
+SGLANG = ("compressed-tensors==0.18.0", "xgrammar==0.2.9")
+SGLANG_IMPORTS = """
+    IPython aiohttp apache-tvm-ffi==0.1.11 blake3 dill einops fastapi gguf jsonschema loguru
+    meteorjson msgspec openai orjson partial_json_parser pillow prometheus-client psutil pybase64
+    pydantic python-multipart pyzmq requests scipy sentencepiece setproctitle tiktoken
+    transformers==5.19.0 triton uvicorn uvloop xxhash
+"""
 # Without these, vLLM looks for its own address and reports usage over the network.
 VLLM_OFFLINE = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
 
@@ -73,6 +81,15 @@ def vllm(session, release):
     """Comparisons with vLLM's own planning code. Needs 3 GB of disk for each release."""
     _install_vllm(session, release)
     session.run("pytest", "-m", "vllm", *session.posargs, env=VLLM_OFFLINE)
+
+
+@nox.session
+@nox.parametrize("release", SGLANG_RELEASES, ids=SGLANG_RELEASES)
+def sglang(session, release):
+    """Ask SGLang's own sizing code again. `-- --check` compares instead of writing. Needs 2 GB."""
+    _install(session, TORCH, *SGLANG_IMPORTS.split())
+    _install(session, "--no-deps", f"sglang=={release}", *SGLANG)
+    session.run("python", "tools/refresh_sglang_cases.py", *session.posargs)
 
 
 @nox.session

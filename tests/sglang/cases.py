@@ -23,15 +23,14 @@ def answers(release):
     return json_lines(HERE / "cases" / f"{release}.jsonl")
 
 
-def read_flags(engine, args):
-    parser = argparse.ArgumentParser(allow_abbrev=False)
-    return engine.flags.read(engine.flags.parse(parser, args).settings)
+def given_settings(engine, args):
+    return engine.flags.parse(argparse.ArgumentParser(allow_abbrev=False), args).settings
 
 
 def plan_with_readings(release, folder, device, args, before_gib, after_gib, environment=None):
     """Move the context and the weights until the planner's two readings are the given ones."""
     engine = choose_engine(release)
-    settings, card = read_flags(engine, args), find_card(device)
+    settings, card = engine.flags.read(given_settings(engine, args)), find_card(device)
     request = Request(
         model=str(folder), card=card, measured=True, environment=environment or {}, advice=False
     )

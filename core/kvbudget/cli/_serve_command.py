@@ -20,7 +20,9 @@ def own_flags(new_parser: NewParser, words: Sequence[str]) -> argparse.Namespace
             words[index - 1 : index + 1] = ["=".join(words[index - 1 : index + 1])]
     if {"-h", "--help"} & set(words):
         own, _ = new_parser().parse_known_args([w for w in words if w not in ("-h", "--help")])
-        usual_engine(getattr(own, "engine", None)).flags.parse(new_parser(), ["--help"])
+        usual_engine((getattr(own, "engine", None) or "").partition(",")[0]).flags.parse(
+            new_parser(), ["--help"]
+        )
     return new_parser().parse_known_args(words)[0]
 
 

@@ -47,6 +47,8 @@ class DryRunServer(Server):
             return self.launch.without_secrets(self._changes.without_secrets(text))
 
         launch, engine, log = self.launch, self._engine_name, options.pop("log", None)
+        if not getattr(self.engine, "dry_runner", None):
+            raise UnsupportedError(f"{self.engine.title} has no dry run; use `kvbudget plan`")
         if engine is None and launch.release and not options.get("python"):
             engine = f"{self._plugin}-{launch.release}"
         try:

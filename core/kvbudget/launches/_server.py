@@ -21,7 +21,6 @@ from kvbudget.launches._launch import Launch, unresolved_error, unresolved_in
 from kvbudget.planning._cards import read_card
 from kvbudget.planning._contract import Engine, Request
 from kvbudget.planning._engines import choose_engine, engine_and_card, engines_by_plugin
-from kvbudget.planning._flags import Flags
 from kvbudget.planning._logged import LoggedStart, calibrated, log_alone, plan_logged
 from kvbudget.planning._records import Verdict
 
@@ -171,13 +170,12 @@ class Server:
         return bool(own) and self.engine.flags.settings not in own
 
     @cached_property
-    def _flags(self) -> Flags:
-        flags = self.engine.flags
-        named = [*self._beside, *self.launch.engines] if self._engine_name else []
-        for other in map(choose_engine, dict.fromkeys(named)):
-            if other.flags.settings is not flags.settings:
-                flags = flags.beside(other.flags, other.title)
-        return flags
+    def _others(self) -> list[Engine]:
+        """The engines with other flags, in which the words may also be."""
+        if not self._engine_name:
+            return []
+        named = map(choose_engine, dict.fromkeys([*self._beside, *self.launch.engines]))
+        return [each for each in named if each.flags.settings is not self.engine.flags.settings]
 
     @property
     def _variables(self) -> dict[str, str]:
@@ -206,7 +204,9 @@ class Server:
         return self._read(self._changes) if self._changes.words else _Arguments(None, {}, [])
 
     def _read(self, launch: Launch) -> _Arguments:
-        parser, flags = self._new_parser(), self._flags
+        parser, flags = self._new_parser(), self.engine.flags
+        for other in self._others:
+            flags = flags.beside(other.flags, other.title)
         parser.add_argument("--model", help=argparse.SUPPRESS)
         command = flags.parse(parser, engine_words(launch, flags))
         if len(command.words) > 1:
@@ -240,7 +240,7 @@ class Server:
             _, words = self._new_parser().parse_known_args(shareable(both, engine.flags))
         except KVBudgetError:
             return ""
-        if card.platform not in getattr(engine, "dry_run_platforms", ()):
+        if self._others or card.platform not in getattr(engine, "dry_run_platforms", ()):
             return ""
         exact = self.launch.release and not self._engine_name
         words += ["--engine", f"{self._plugin}-{self.launch.release}" if exact else engine.name]

@@ -1,5 +1,6 @@
 """The fewest cards that hold a number of requests."""
 
+import bisect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -20,11 +21,15 @@ _ROOMY_CARD_BYTES = 1 << 44
 
 
 class Shape(NamedTuple):
-    """One way to split a server over ``cards``, which then has so many ``caches`` of its own."""
+    """One way to split a server over ``cards``, which then has so many ``caches`` of its own.
+
+    With ``shares_limit``, its limit on running requests is divided among them.
+    """
 
     changes: Changes
     cards: int
     caches: int = 1
+    shares_limit: bool = False
 
 
 class LayoutSpace(NamedTuple):
@@ -35,6 +40,9 @@ class LayoutSpace(NamedTuple):
     ``replicate`` those that run so many replicas from one command, or None where that takes
     separate servers. ``lossy`` changes trade accuracy for memory. ``weights_add_up`` is false where
     more cards hold less of the weights in all, as when each offloads a fixed size.
+
+    ``limit_sizes_cache`` means that the engine makes room only for the requests of its limit, so
+    that a lower one holds fewer.
     """
 
     replan: Callable[[Request, Changes], Plan]
@@ -42,6 +50,7 @@ class LayoutSpace(NamedTuple):
     limit: Callable[[int], Changes]
     replicate: Callable[[int], Changes | None] = lambda count: None
     lossy: Sequence[Changes] = ()
+    limit_sizes_cache: bool = False
     weights_add_up: bool = True
 
 
@@ -157,8 +166,7 @@ class _Search:
                 break
             if layout := self._layout(server, count):
                 return layout
-            # A cache is at its largest beside the smallest batch.
-            if most := self._held(self._plan(server, 1)):
+            if most := self._most(server):
                 waiting[number] = max(count + 1, ceil_div(self._wanted, most * server.caches))
         if self._first_refusal and not any(self._plans.values()):
             raise self._first_refusal
@@ -181,7 +189,8 @@ class _Search:
         if whole is None or whole.cards > 1 or whole.memory.kv_cache.basis == "given":
             return [1] * len(servers)
         # Recurrent state sets the block size, so splitting it can leave less of a block unused.
-        held = 0 if whole.cache.state_bytes else whole.cache.resident_requests
+        unlike = whole.cache.state_bytes or self._space.limit_sizes_cache
+        held = 0 if unlike else whole.cache.resident_requests
         request_bytes = max(1, whole.memory.kv_cache.bytes // (held + 2) if held else 0)
         usable = request.card.total_bytes - (request.card.context_bytes or 0)
         weights = whole.memory.weights.low * self._space.weights_add_up
@@ -189,7 +198,7 @@ class _Search:
         return [ceil_div(self._wanted, each + 1) if each >= 0 else 0 for each in most]
 
     def _plan(self, server: Shape, limit: int | None) -> Plan | None:
-        changes = {**server.changes, **self._lossy, **(self._space.limit(limit) if limit else {})}
+        changes = {**server.changes, **self._lossy, **self._limited(server, limit)}
         key = frozenset(changes.items())
         if key not in self._plans:
             try:
@@ -199,6 +208,19 @@ class _Search:
                 self._plans[key] = None
         return self._plans[key]
 
+    def _limited(self, server: Shape, limit: int | None) -> Changes:
+        caches = server.caches if server.shares_limit else 1
+        return self._space.limit(limit * caches) if limit else {}
+
+    def _most(self, server: Shape) -> int:
+        """The most requests that one of a server's caches holds, whatever its limit."""
+        if not self._space.limit_sizes_cache:
+            # A cache is at its largest beside the smallest batch.
+            return self._held(self._plan(server, 1))
+        limits = range(1, ceil_div(self._wanted, server.caches) + 1)
+        most = bisect.bisect_left(limits, True, key=lambda n: self._held(self._plan(server, n)) < n)
+        return max(most, self._held(self._plan(server, None)))
+
     @staticmethod
     def _held(plan: Plan | None) -> int:
         return plan.cache.resident_requests if plan and plan.fits else 0
@@ -207,7 +229,7 @@ class _Search:
         """Keep the engine's own limit on requests if that will do, and otherwise set it."""
         replicas = count * server.caches
         each = ceil_div(self._wanted, replicas)
-        if self._held(self._plan(server, 1)) < each:
+        if self._most(server) < each:
             return None
         for limit in (None, each):
             plan = self._plan(server, limit)
@@ -217,7 +239,7 @@ class _Search:
         else:
             return None
         together = self._space.replicate(count) if count > 1 else None
-        limited = self._space.limit(limit) if limit else {}
+        limited = self._limited(server, limit)
         cache = plan.memory.kv_cache
         return attrs.evolve(
             self._blank,

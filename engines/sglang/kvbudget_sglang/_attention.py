@@ -33,12 +33,14 @@ class Kernels(NamedTuple):
     """``window`` is the length of windowed layers that have a pool of their own, or 0.
 
     ``packed_latents`` means FP8 latents with scales, beside rotary parts of 16 bits.
+    ``chosen_page`` is the user's or the model's, before a backend insists on its own.
     """
 
     backend: str
     prefill: str
     decode: str
     page: int
+    chosen_page: int
     cache_dtype: str
     window: int
     packed_latents: bool
@@ -73,11 +75,11 @@ def element_bytes(dtype: str) -> int:
 
 def choose_kernels(choice: Choice, model_dtype: str) -> Kernels:
     settings = choice.settings
-    backend, page = _for_the_model(choice)
+    backend, chosen_page = _for_the_model(choice)
     prefill, decode = settings.prefill_attention_backend, settings.decode_attention_backend
     backend = prefill if prefill and prefill == decode else backend or _usual(choice)
     first_choice = {prefill or backend, decode or backend}
-    page = _page(choice, page, backend)
+    page = _page(choice, chosen_page, backend)
     if backend == "fa3" and settings.kv_cache_dtype == "fp8_e5m2":
         backend = "triton"
     prefill, decode = prefill or backend, decode or backend
@@ -88,6 +90,7 @@ def choose_kernels(choice: Choice, model_dtype: str) -> Kernels:
         prefill=prefill,
         decode=decode,
         page=page,
+        chosen_page=chosen_page or 1,
         cache_dtype=cache_dtype,
         window=_window(choice, first_choice),
         packed_latents=choice.loaded.sparse and _packs_latents(choice, cache_dtype),

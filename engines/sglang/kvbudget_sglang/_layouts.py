@@ -28,17 +28,15 @@ def layout_space(request: Request, release: Release, given: Settings) -> LayoutS
     def replan(asked: Request, changes: Mapping[str, Any]) -> Plan:
         return solve(asked, release, attrs.evolve(settings, **changes)).plan
 
-    def limit(count: int) -> dict[str, int]:
-        """SGLang's own limit always admits one request."""
-        return (
-            {} if settings.max_running_requests or count == 1 else {"max_running_requests": count}
-        )
-
     return LayoutSpace(
         replan=replan,
         servers=_servers(settings, routed=routed),
-        limit=limit,
+        limit=lambda count: (
+            {} if settings.max_running_requests else {"max_running_requests": count}
+        ),
         lossy=[{"kv_cache_dtype": "fp8_e4m3"}] if settings.kv_cache_dtype == "auto" else [],
+        # With no prefixes to keep, state slots and window pools are made for the limit.
+        limit_sizes_cache=settings.disable_radix_cache,
     )
 
 
@@ -62,5 +60,5 @@ def _servers(settings: Settings, *, routed: bool) -> list[Shape]:
             n: size for n, size, own in zip(names, chosen, given, strict=True) if size != own
         }
         copies = settings.dp_size
-        shapes[chosen] = Shape(changes, ranks * stages * copies, groups * copies)
+        shapes[chosen] = Shape(changes, ranks * stages * copies, groups * copies, groups > 1)
     return list(shapes.values())

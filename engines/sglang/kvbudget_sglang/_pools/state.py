@@ -125,13 +125,12 @@ def _keeps_short_records(deployment: Deployment) -> bool:
 
 def _slots_per_request(deployment: Deployment) -> int:
     """Keeping prefixes takes copies of a request's state, and the extra buffer one or two more."""
-    settings, page = deployment.settings, deployment.kernels.page
+    settings, page = deployment.settings, deployment.kernels.chosen_page
     strategy, overlap = settings.mamba_radix_cache_strategy, not settings.disable_overlap_schedule
     if settings.disable_radix_cache:
         return 1
     if strategy == "auto":
-        paged = page > 1
-        strategy = "extra_buffer" if overlap or paged else "no_buffer"
+        strategy = "extra_buffer" if overlap or page > 1 else "no_buffer"
     elif strategy == "no_buffer" and (overlap or page > 1):
         raise InputError("no_buffer needs --disable-overlap-schedule, and --page-size 1")
     if strategy == "extra_buffer_lazy" and not deployment.overlaps:
