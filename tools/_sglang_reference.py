@@ -72,6 +72,10 @@ def load() -> None:
     from sglang.srt.models.registry import ModelRegistry
 
     assert ModelRegistry.models
+    for module in [each for name, each in sys.modules.items() if name.startswith("sglang")]:
+        for value in vars(module).values():  # Importing has remembered that there is no card.
+            if isinstance(value, functools._lru_cache_wrapper):
+                value.cache_clear()
     gc.freeze()  # Sizing collects garbage, which in a forked process would copy every page.
 
 
@@ -156,10 +160,6 @@ def _describe_card(card: str, after_gib: float) -> None:
     constants["_use_aiter"] = amd and os.environ.get("SGLANG_USE_AITER") == "1"
     _replace_everywhere(probes | constants)
     sys.modules["sglang.srt.mem_cache.memory_pool"]._is_cuda = not amd
-    for module in [each for name, each in sys.modules.items() if name.startswith("sglang")]:
-        for value in vars(module).values():  # Some answers about the machine are remembered.
-            if isinstance(value, functools._lru_cache_wrapper):
-                value.cache_clear()
     known = runtime_context._PLATFORM_PROBES | runtime_context._PLATFORM_VALUES
     platform = {name: facts[probe] for name, probe in known.items() if probe in facts}
     runtime_context.override_platform(**platform).install()
@@ -235,6 +235,13 @@ def _configurator(server_args: Any, stage: int, group: Any) -> Any:
         return function(**{name: value for name, value in offered.items() if name in wanted})
 
     config, parallel = ModelConfig.from_server_args(server_args), context.get_parallel()
+    if hasattr(context, "install_model_execution_configs"):  # From 1.0.
+        from sglang.srt.configs import model_execution
+
+        roles = {model_execution.ModelRole.TARGET: config}
+        context.install_model_execution_configs(
+            model_execution.resolve_model_execution_configs(roles)
+        )
     quantization = config.quantization and get_quant_config(config, LoadConfig(), {})
     first, end = get_pp_indices(config.num_hidden_layers, stage, parallel.pp_size)
     model = types.SimpleNamespace(

@@ -68,6 +68,14 @@ def test_a_file_with_both_engines_plans_each_with_its_own(cli, tmp_path):
     assert second["settings"]["max_model_len"] == 4096
 
 
+def test_a_draft_is_found_through_a_containers_mounts(cli, model):
+    draft = model(CONFIGS["eagle3-draft"])
+    mounts = ["-v", f"{QWEN3_8B}:/target", "-v", f"{draft}:/draft"]
+    server = "sglang serve /target --speculative-algo EAGLE3 --speculative-draft-model /draft"
+    line = ["docker", "run", *mounts, "lmsysorg/sglang:latest", *server.split()]
+    assert cli("plan", "--device", "h200", "--json", *line).json["settings"]["max_num_seqs"] == 48
+
+
 def test_a_server_must_be_granted_its_cards_unless_it_spans_nodes(cli):
     line = ["plan", "--device", "h200", "CUDA_VISIBLE_DEVICES=0,1", "sglang", "serve", QWEN3_8B]
     assert cli(*line, "--tp", "4").code == 1

@@ -216,7 +216,11 @@ class Server:
             )
         self.ignored += command.ignored
         model = next(iter(command.words), command.own.model)
-        return _Arguments(model and _on_host(launch, model), command.settings, command.ignored)
+        settings = {
+            name: _on_host(launch, value) if name in flags.paths else value
+            for name, value in command.settings.items()
+        }
+        return _Arguments(model and _on_host(launch, model), settings, command.ignored)
 
     def _warnings(self) -> Iterator[str]:
         yield from self.launch.notes

@@ -47,6 +47,7 @@ class Flags:
     numbers. A refusal is explained by the first key of ``reasons`` found in the flag, with ``{}``
     standing for the flag, and otherwise by ``unknown``.
 
+    ``paths`` are the settings that may name a file, which in a container is then found on the host.
     ``shared`` is for comparing engines. It maps the usual name of a setting that means the same
     in others, such as ``max_model_len``, to this engine's. Without it, all have their usual names.
     """
@@ -58,6 +59,7 @@ class Flags:
     harmless: Mapping[str, Harmless] = attrs.field(factory=dict)
     reasons: Mapping[str, str] = attrs.field(factory=dict)
     unknown: str = "the effect of {} on memory is not modelled"
+    paths: Sequence[str] = ()
     shared: Mapping[str, str] | None = None
 
     def read(self, given: Mapping[str, Any]) -> Any:

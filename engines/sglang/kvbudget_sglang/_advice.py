@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from kvbudget import models
+from kvbudget.models import Experts
 from kvbudget.planning import Advice, Plan, Request
 from kvbudget.planning.toolkit import Search, as_args
 from kvbudget_sglang import _remarks
@@ -80,7 +80,7 @@ class _Adviser:
 
     def _with_whole_experts(self, changes: Changes) -> Changes:
         """Narrow experts cannot be sliced over many ranks."""
-        if self._search.attempt(changes) or not self._deployment.loaded.model.has(models.Experts):
+        if self._search.attempt(changes) or not self._deployment.loaded.model.has(Experts):
             return changes
         return changes | {"ep_size": changes.get("tp_size", self._deployment.settings.tp_size)}
 

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from kvbudget import InputError, models
+from kvbudget import InputError
+from kvbudget.models import Attention, Mamba2
 from kvbudget_sglang._hardware import Hardware
 from kvbudget_sglang._model import Loaded
 from kvbudget_sglang._releases import Release
@@ -66,7 +67,7 @@ class Choice(NamedTuple):
     @property
     def head_sizes(self) -> set[tuple[int, int]]:
         parts = self.loaded.model.parts
-        return {(p.head_dim, p.value_dim) for p in parts if isinstance(p, models.Attention)}
+        return {(p.head_dim, p.value_dim) for p in parts if isinstance(p, Attention)}
 
 
 def element_bytes(dtype: str) -> int:
@@ -158,7 +159,7 @@ def _on_sm100(choice: Choice, unset: bool) -> tuple[str | None, int | None]:
         paged = settings.mamba_radix_cache_strategy.startswith("extra_buffer")
         paged = paged or settings.disable_radix_cache or bool(settings.speculative_algorithm)
         return ("trtllm_mha", 64) if paged and _usual(choice) == "trtllm_mha" else ("triton", 1)
-    if choice.family == "granitemoehybrid" and loaded.model.has(models.Mamba2):
+    if choice.family == "granitemoehybrid" and loaded.model.has(Mamba2):
         return "flashinfer", page
     if unset and loaded.architecture in _LATENT_ON_TRTLLM:
         return "trtllm_mla", page
@@ -260,7 +261,7 @@ def _window(choice: Choice, backends: set[str]) -> int:
         if choice.settings.disable_hybrid_swa_memory:
             raise InputError("DeepSeek-V4 needs its window pool; drop --disable-hybrid-swa-memory")
         return loaded.model.config.size("sliding_window")
-    parts = [part for part in loaded.attention if isinstance(part, models.Attention)]
+    parts = [part for part in loaded.attention if isinstance(part, Attention)]
     span = max((part.span for part in parts if part.kind != "full"), default=0)
     if choice.settings.disable_hybrid_swa_memory or not span:
         return 0

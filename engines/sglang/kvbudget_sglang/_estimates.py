@@ -2,9 +2,17 @@
 
 from typing import NamedTuple
 
-from kvbudget import MiB, models
+from kvbudget import MiB
+from kvbudget.models import Model, Split, shards
 from kvbudget.planning import Figure, Request
-from kvbudget.planning import toolkit as kit
+from kvbudget.planning.toolkit import (
+    added,
+    around,
+    estimate_context,
+    estimate_graphs,
+    estimate_non_torch,
+    known,
+)
 from kvbudget_sglang._attention import element_bytes
 from kvbudget_sglang._deployment import Deployment
 from kvbudget_sglang._pools.sizing import Pools
@@ -32,12 +40,12 @@ def estimate_context(request: Request, deployment: Deployment) -> Figure:
     """SGLang reads free memory once its communicators are made."""
     card, settings = request.card, deployment.settings
     ranks = settings.tp_size * settings.pp_size
-    context = kit.estimate_context(request, ranks)
+    context = estimate_context(request, ranks)
     if deployment.hardware.amd and ranks > 1:
         peers = _RCCL_PEER_BYTES * (min(ranks, 8) - 1)
-        context = kit.added(kit.estimate_context(request, 1), _roughly(peers, 0.4))
+        context = added(estimate_context(request, 1), _roughly(peers, 0.4))
     if card.unified_memory and not request.measured:
-        context = kit.added(context, _roughly(_HOST_PROCESSES * card.overheads.host_bytes, 0.5))
+        context = added(context, _roughly(_HOST_PROCESSES * card.overheads.host_bytes, 0.5))
     return context
 
 
@@ -47,7 +55,7 @@ def estimate_outside(request: Request, deployment: Deployment, pools: Pools) -> 
     rows = requests + deployment.transfer_slots + 1
     table = rows * deployment.context * _INDEX_BYTES * bool(pools.tokens)
     certain = table + pools.tokens * uncharged_draft_bytes(deployment)
-    libraries = kit.estimate_non_torch(request.card, settings.tp_size)
+    libraries = estimate_non_torch(request.card, settings.tp_size)
     if request.card.unified_memory:
         libraries = _roughly(request.card.overheads.library_bytes, 1)
 
@@ -58,7 +66,7 @@ def estimate_outside(request: Request, deployment: Deployment, pools: Pools) -> 
         tokens = requests
     decoded = min(batch.decode_size, requests) * batch.decode_graphs
     logits = max(decoded, 1) * model.vocab * _LOGIT_BYTES
-    graphs = kit.estimate_graphs(
+    graphs = estimate_graphs(
         request.card,
         graphs=batch.prefill_shapes + (decoded and 4 + decoded // 8),
         layers=max(map(len, deployment.stages)),
@@ -68,19 +76,19 @@ def estimate_outside(request: Request, deployment: Deployment, pools: Pools) -> 
     captured = batch.prefill_size * token_bytes + logits * bool(decoded)
     return Outside(
         activations=_roughly(tokens * token_bytes + 2 * logits, 1),
-        non_torch=kit.added(libraries, _roughly(_WORKSPACE_BYTES, 1), kit.known(certain, "exact")),
-        graphs=kit.added(graphs, _roughly(captured, 1)) if graphs.bytes else graphs,
+        non_torch=added(libraries, _roughly(_WORKSPACE_BYTES, 1), known(certain, "exact")),
+        graphs=added(graphs, _roughly(captured, 1)) if graphs.bytes else graphs,
         table_bytes=table,
     )
 
 
 def _roughly(nbytes: int, error: float) -> Figure:
-    return kit.around(nbytes, error * nbytes, error * nbytes)
+    return around(nbytes, error * nbytes, error * nbytes)
 
 
-def _token_elements(model: models.Model, ranks: int) -> int:
+def _token_elements(model: Model, ranks: int) -> int:
     """The most that one token has alive in a layer."""
-    split = models.Split(ranks, expert_parallel=True)
-    shards = models.shards(model, split).values()
-    peak = max(sum(shard.temporaries) + sum(shard.workspaces) for shard in shards)
+    split = Split(ranks, expert_parallel=True)
+    held = shards(model, split).values()
+    peak = max(sum(shard.temporaries) + sum(shard.workspaces) for shard in held)
     return peak + _RESIDUALS * model.hidden

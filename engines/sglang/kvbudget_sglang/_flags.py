@@ -82,11 +82,12 @@ _KERNELS = """
     enable-torch-compile/0 enforce-disable-flashinfer-allreduce-fusion/0
     enforce-shared-experts-fusion/0 flashinfer-allreduce-fusion-backend
     flashinfer-mla-disable-ragged/0 flashinfer-mxfp4-moe-precision fp4-gemm-backend fp8-gemm-backend
-    mamba-backend mamba-track-interval mm-attention-backend sampling-backend
+    linear-attn-prefill-backend mamba-backend mamba-track-interval mm-attention-backend
+    sampling-backend speculative-moe-a2a-backend
     speculative-moe-runner-backend torch-compile-max-bs triton-attention-num-kv-splits
     triton-attention-reduce-in-fp32/0 triton-attention-split-tile-size
 """
-# Flags that are harmless only with their default values.
+# Flags that are harmless only with these values.
 _NEUTRAL = {
     "--attn-cp-size": "1",
     "--cpu-offload-gb": "0",
@@ -95,7 +96,9 @@ _NEUTRAL = {
     "--ep-num-redundant-experts": "0",
     "--linear-attn-backend": "triton",
     "--model-impl": "auto|sglang",
+    "--model-type": "auto|llm",
     "--moe-dp-size": "1",
+    "--speculative-draft-attention-backend": "aiter|dsa|fa3|flashinfer|nsa|triton|trtllm_mla",
 }
 _SPELLINGS = {
     "--attention-context-parallel-size": "--attn-cp-size",
@@ -151,6 +154,7 @@ def command_line(launchers: Sequence[str]) -> Flags:
         spellings=_SPELLINGS,
         lists=("--cuda-graph-bs", "--cuda-graph-bs-decode"),
         harmless=harmless,
+        paths=("speculative_draft_model_path",),
         shared=_SHARED,
         reasons={
             fragment: f"{{}} is for {feature}, whose memory is not modelled; leave it out"

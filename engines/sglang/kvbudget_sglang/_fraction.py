@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from kvbudget import MiB, models
+from kvbudget import MiB
+from kvbudget.models import Config, DeltaAttention, round_up
 from kvbudget_sglang._attention import Choice, Kernels
 
 AITER_SCALE = 0.85
@@ -80,7 +81,7 @@ def _captures_prefills(choice: Choice, kernels: Kernels, *, multimodal: bool) ->
         or settings.enable_two_batch_overlap
         or settings.moe_a2a_backend not in _GRAPHED_DISPATCHERS
         or loaded.compressed
-        or loaded.model.has(models.DeltaAttention)
+        or loaded.model.has(DeltaAttention)
         or (multimodal and loaded.architecture not in release.graphed_with_images)
         or (on_trtllm and release.fraction_comes_last)
     )
@@ -101,7 +102,7 @@ def _prefill_shapes(choice: Choice, chunk: int, model_path: str) -> tuple[int, i
     clamps = choice.release.fraction_comes_last and settings.attn_dp_size > 1 and not given
     if clamps and largest > per_group:
         largest, aligned = per_group, False
-    shapes = {models.round_up(n, 8) if aligned else n for n in _PREFILL_SHAPES if n <= largest}
+    shapes = {round_up(n, 8) if aligned else n for n in _PREFILL_SHAPES if n <= largest}
     return len(shapes) + len(range(4608, largest + 1, 512)), max(0, largest)
 
 
@@ -153,7 +154,7 @@ def _vision_factor(choice: Choice) -> float:
     """The tower is compared with ViT-L, whose sizes stand in for any that go by other names."""
     wrapper = choice.loaded.model.wrapper or ""
     layers, width = _TOWERS.get(wrapper, (24, 1024))
-    tower = models.Config(choice.loaded.files.config).section("vision_config")
+    tower = Config(choice.loaded.files.config).section("vision_config")
     if wrapper == "kimi_k3":
         layers, width = tower.size("vt_num_hidden_layers", 27), tower.size("vt_hidden_size", width)
     elif wrapper != "minimax_m3_vl":  # SGLang keeps this one as a dict, and finds no sizes in it.

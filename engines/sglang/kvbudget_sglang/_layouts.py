@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from kvbudget import models
+from kvbudget.models import Experts
 from kvbudget.planning import Plan, Request
 from kvbudget.planning.toolkit import LayoutSpace, Shape
 from kvbudget_sglang._model import load
@@ -23,7 +23,7 @@ _GROUPED_SIZES = (2, 4, 8, 16, 32)
 
 def layout_space(request: Request, release: Release, given: Settings) -> LayoutSpace:
     settings = given.current()
-    routed = load(request, settings).model.has(models.Experts)
+    routed = load(request, settings).model.has(Experts)
 
     def replan(asked: Request, changes: Mapping[str, Any]) -> Plan:
         return solve(asked, release, attrs.evolve(settings, **changes)).plan

@@ -5,7 +5,21 @@ from typing import NamedTuple
 
 import attrs
 
-from kvbudget import InputError, UnsupportedError, models
+from kvbudget import InputError, UnsupportedError
+from kvbudget.models import (
+    Attention,
+    CompressedAttention,
+    Config,
+    Format,
+    Indexer,
+    LatentAttention,
+    Location,
+    Model,
+    ModelFiles,
+    Quantization,
+    read_files,
+    read_model,
+)
 from kvbudget.planning import Request
 from kvbudget_sglang._settings import Settings
 
@@ -15,18 +29,18 @@ _LENGTHS = (
 )
 _TEXT_ONLY_BY_DEFAULT = ("gemma3", "llama4")
 _HAS_TEXT_ONLY_FORM = ("gemma4", "kimi_k3", "minimax_m3_vl")
-_ONLINE_FP8 = models.Quantization(name="fp8", default=models.Format(8))
+_ONLINE_FP8 = Quantization(name="fp8", default=Format(8))
 
-AnyAttention = models.Attention | models.LatentAttention
+AnyAttention = Attention | LatentAttention
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class Loaded:
     """``attention`` has each layer's, or None. ``longest`` is the config's context."""
 
-    files: models.ModelFiles
-    model: models.Model
-    quantization: models.Quantization | None
+    files: ModelFiles
+    model: Model
+    quantization: Quantization | None
     attention: tuple[AnyAttention | None, ...]
     longest: int
 
@@ -37,21 +51,21 @@ class Loaded:
     @property
     def compressed(self) -> bool:
         """Whether it is DeepSeek-V4, whose caches keep one entry for several tokens."""
-        return self.model.has(models.CompressedAttention)
+        return self.model.has(CompressedAttention)
 
     @property
     def latent(self) -> bool:
-        return self.model.has(models.LatentAttention) and not self.compressed
+        return self.model.has(LatentAttention) and not self.compressed
 
     @property
     def sparse(self) -> bool:
         """Whether it has DeepSeek's sparse attention, which chooses latents by an index."""
-        return self.latent and self.model.has(models.Indexer)
+        return self.latent and self.model.has(Indexer)
 
     @property
     def block_sparse(self) -> bool:
         """Whether it has MiniMax's sparse attention, which chooses blocks of keys and values."""
-        return self.model.has(models.Indexer) and not self.model.has(models.LatentAttention)
+        return self.model.has(Indexer) and not self.model.has(LatentAttention)
 
 
 class Vision(NamedTuple):
@@ -63,15 +77,15 @@ class Vision(NamedTuple):
 
 def load(request: Request, settings: Settings) -> Loaded:
     saved_as = "mistral" if settings.load_format == "mistral" else "auto"
-    location = models.Location(request.model, settings.revision, saved_as, saved_as)
-    files = request.reuse(models.read_files, location)
+    location = Location(request.model, settings.revision, saved_as, saved_as)
+    files = request.reuse(read_files, location)
     overrides = json.dumps(dict(settings.json_model_override_args or {}))
     return request.reuse(read, files, overrides, settings.quantization)
 
 
-def read(files: models.ModelFiles, overrides: str = "{}", method: str | None = None) -> Loaded:
+def read(files: ModelFiles, overrides: str = "{}", method: str | None = None) -> Loaded:
     files = files.overridden(json.loads(overrides))
-    model = models.read_model(files.config)
+    model = read_model(files.config)
     quantization = files.quantization
     if method and not quantization:
         if method not in ("fp8", "w8a8_fp8"):
@@ -90,14 +104,14 @@ def read(files: models.ModelFiles, overrides: str = "{}", method: str | None = N
     )
 
 
-def attention_by_layer(model: models.Model) -> tuple[AnyAttention | None, ...]:
+def attention_by_layer(model: Model) -> tuple[AnyAttention | None, ...]:
     return tuple(
         next((part for part in layer if isinstance(part, AnyAttention)), None)
         for layer in model.layers
     )
 
 
-def _longest(config: models.Config) -> int:
+def _longest(config: Config) -> int:
     """A rotary factor stretches the context, unless the config has already counted it."""
     length = config.size(next(filter(config.get, _LENGTHS), _LENGTHS[-1]))
     rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")

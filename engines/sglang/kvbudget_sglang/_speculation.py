@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from kvbudget import InputError, UnsupportedError, models
-from kvbudget.models import drafts
+from kvbudget import InputError, UnsupportedError
+from kvbudget.models import Attention, Config, Location, ModelFiles, read_files
+from kvbudget.models.drafts import Draft, built_in_draft, read_draft
 from kvbudget.planning import Request
 from kvbudget_sglang import _model
 from kvbudget_sglang._model import Loaded
@@ -21,7 +22,7 @@ class Speculation(NamedTuple):
     steps: int
     branches: int
     tokens: int
-    draft: drafts.Draft | None
+    draft: Draft | None
     charged_layers: int = 0
     built_in: bool = False
 
@@ -43,18 +44,18 @@ def speculation(request: Request, loaded: Loaded, settings: Settings) -> Specula
         return Speculation(algorithm, *_tree(loaded, settings), draft, layers, built_in=True)
     if path is None:
         raise InputError(f"{algorithm.upper()} needs a draft; give --speculative-draft-model-path")
-    location = models.Location(path, settings.speculative_draft_model_revision)
+    location = Location(path, settings.speculative_draft_model_revision)
     try:
-        files = request.reuse(models.read_files, location)
+        files = request.reuse(read_files, location)
     except InputError as error:
         raise InputError(f"--speculative-draft-model-path: {error}") from None
     draft = request.reuse(_separate, files, algorithm, loaded)
     layers = len(draft.model.layers)
     if algorithm != "dflash":
         return Speculation(algorithm, *_tree(loaded, settings), draft, layers)
-    if any(isinstance(part, models.Attention) and part.span for part in draft.model.parts):
+    if any(isinstance(part, Attention) and part.span for part in draft.model.parts):
         raise UnsupportedError("a DFlash draft with windowed layers is not modelled")
-    config = models.Config(files.config, name="the draft's config.json")
+    config = Config(files.config, name="the draft's config.json")
     block = config.section("dflash_config").size(
         "block_size", config.size("block_size", 0), least=0
     )
@@ -74,17 +75,15 @@ def _check(algorithm: str, loaded: Loaded, settings: Settings) -> None:
         raise UnsupportedError("multi-layer EAGLE, which MiMo-V2 uses, is not modelled")
 
 
-def _built_in(loaded: Loaded) -> drafts.Draft:
-    return drafts.built_in_draft(loaded.model, loaded.quantization)
+def _built_in(loaded: Loaded) -> Draft:
+    return built_in_draft(loaded.model, loaded.quantization)
 
 
-def _separate(files: models.ModelFiles, algorithm: str, target: Loaded) -> drafts.Draft:
+def _separate(files: ModelFiles, algorithm: str, target: Loaded) -> Draft:
     if algorithm != "standalone":
-        return drafts.read_draft(files, algorithm, target.model)
+        return read_draft(files, algorithm, target.model)
     whole = _model.read(files)
-    return drafts.Draft(
-        whole.model, whole.quantization, own_head=not whole.model.tied, own_embedding=True
-    )
+    return Draft(whole.model, whole.quantization, own_head=not whole.model.tied, own_embedding=True)
 
 
 def _tree(loaded: Loaded, settings: Settings) -> tuple[int, int, int]:

@@ -5,7 +5,19 @@ from typing import Any, NamedTuple, Protocol
 
 import attrs
 
-from kvbudget import InputError, MiB, models
+from kvbudget import InputError, MiB
+from kvbudget.models import (
+    Experts,
+    LatentAttention,
+    Model,
+    Quantization,
+    Section,
+    Shard,
+    Split,
+    Weights,
+    count_weights,
+    vocab_rows,
+)
 from kvbudget.models.drafts import Draft
 from kvbudget.planning import Figure, Request
 from kvbudget.planning.toolkit import around
@@ -21,7 +33,7 @@ _EMBEDDING_WHOLE = ("deepseek_v4", "qwen3_5_text", "qwen3_5_moe_text")
 
 
 class Part(Protocol):
-    def shard(self, hidden: int, split: models.Split) -> models.Shard: ...
+    def shard(self, hidden: int, split: Split) -> Shard: ...
 
 
 class Placement(NamedTuple):
@@ -56,10 +68,10 @@ class _Placed:
 
     whole: Part
     held: Part
-    split: models.Split
+    split: Split
 
-    def shard(self, hidden: int, split: models.Split) -> models.Shard:
-        if split == models.Split():
+    def shard(self, hidden: int, split: Split) -> Shard:
+        if split == Split():
             return self.whole.shard(hidden, split)
         return self.held.shard(hidden, self.split)
 
@@ -126,7 +138,7 @@ def _stage_bytes(
         quantization = checkpoint = None
     weights = _counted(model, quantization, where, checkpoint)
 
-    def held(sections: Iterable[models.Section], ranks: int) -> int:
+    def held(sections: Iterable[Section], ranks: int) -> int:
         return sum(weights.on_rank(sections, _split(where, ranks)))
 
     sizes = [held(stage, where.attention_ranks) + _buffers(model, stage, where) for stage in stages]
@@ -144,24 +156,24 @@ def _draft_bytes(draft: Draft, target: Loaded, where: Placement) -> tuple[int, i
     own = sum(weights.on_rank(layers, _split(where, where.attention_ranks)))
     own += _buffers(model, layers, where)
     row_bytes = model.hidden * where.element_bytes
-    embedding = row_bytes * models.vocab_rows(target.model, _split(where, where.embedding_ranks))
-    head = row_bytes * models.vocab_rows(model, _split(where, where.head_ranks))
+    embedding = row_bytes * vocab_rows(target.model, _split(where, where.embedding_ranks))
+    head = row_bytes * vocab_rows(model, _split(where, where.head_ranks))
     kept = embedding * bool(draft.own_embedding) + head * (draft.own_head is not False)
     return own + kept, embedding + head - kept
 
 
-def _split(where: Placement, ranks: int) -> models.Split:
-    return models.Split(ranks, where.tower_ranks or 1, vocab_multiple=_VOCAB_MULTIPLE)
+def _split(where: Placement, ranks: int) -> Split:
+    return Split(ranks, where.tower_ranks or 1, vocab_multiple=_VOCAB_MULTIPLE)
 
 
 def _counted(
-    model: models.Model,
-    quantization: models.Quantization | None,
+    model: Model,
+    quantization: Quantization | None,
     where: Placement,
     checkpoint: Any = None,
-) -> models.Weights:
+) -> Weights:
     """The model's own weights are counted first, as that compares them with the checkpoint."""
-    weights = models.count_weights(model, where.element_bytes, quantization, checkpoint)
+    weights = count_weights(model, where.element_bytes, quantization, checkpoint)
     if where.pads_blocks and where.expert_tile == (1, 1) and _expert_block(weights) > 1:
         where = where._replace(expert_tile=(1, _expert_block(weights)))
     parts = {part: _placed(part, model.hidden, where) for part in model.parts}
@@ -175,53 +187,53 @@ def _counted(
 
 def _placed(part: Part, hidden: int, where: Placement) -> Part:
     """Attention is split within its group of ranks, and MLPs and experts over all groups."""
-    if isinstance(part, models.Experts):
+    if isinstance(part, Experts):
         slices = where.ranks // where.expert_ranks
         if part.count % where.expert_ranks:
             raise InputError(f"--ep-size {where.expert_ranks} does not divide {part.count} experts")
         if slices == 1:
-            split = models.Split(where.ranks, expert_parallel=True, expert_tile=where.expert_tile)
+            split = Split(where.ranks, expert_parallel=True, expert_tile=where.expert_tile)
             return _Placed(whole=part, held=part, split=split)
         held = attrs.evolve(part, count=part.count // where.expert_ranks)
-        split = models.Split(slices, expert_tile=where.expert_tile)
+        split = Split(slices, expert_tile=where.expert_tile)
         return _Placed(whole=part, held=held, split=split)
-    names = [matrix.name for matrix in part.shard(hidden, models.Split()).matrices]
+    names = [matrix.name for matrix in part.shard(hidden, Split()).matrices]
     if not any(name.endswith("up_proj") for name in names):
         return part
     ranks = where.shared_expert_ranks if "shared" in names[0] else where.dense_ranks
-    return _Placed(whole=part, held=part, split=models.Split(ranks))
+    return _Placed(whole=part, held=part, split=Split(ranks))
 
 
-def _expert_block(weights: models.Weights) -> int:
+def _expert_block(weights: Weights) -> int:
     """The side of the squares in which FP8 experts are scaled, or 1."""
     quantization, layers = weights.quantization, weights.model.layers
     for index in reversed(range(len(layers))):
         for part in layers[index]:
-            if quantization and isinstance(part, models.Experts):
+            if quantization and isinstance(part, Experts):
                 chosen = quantization.format_of(index, f"{part.name}.0.up_proj")
                 return chosen.tile_outputs if chosen else 1
     return 1
 
 
-def _check_blocks(weights: models.Weights, where: Placement) -> None:
+def _check_blocks(weights: Weights, where: Placement) -> None:
     block, slices = _expert_block(weights), where.ranks // where.expert_ranks
     if where.pads_blocks or 1 in (block, slices):
         return
     for part in weights.model.parts:
-        if isinstance(part, models.Experts) and part.width % (slices * block):
+        if isinstance(part, Experts) and part.width % (slices * block):
             raise InputError(
                 f"{slices} ranks cannot split experts of {part.width} channels into whole FP8 "
                 f"blocks of {block}; add --ep-size {where.ranks}"
             )
 
 
-def _buffers(model: models.Model, layers: range, where: Placement) -> int:
+def _buffers(model: Model, layers: range, where: Placement) -> int:
     """The rotary table, and the copy of latent attention's expansion that decoding absorbs."""
     absorbed = sum(
         part.heads * part.latent_rank * (part.nope_dim + part.value_dim)
         for index in layers
         for part in model.layers[index]
-        if type(part) is models.LatentAttention
+        if type(part) is LatentAttention
     )
     return (
         model.rotary_elements * _FLOAT32 + absorbed * where.element_bytes // where.attention_ranks

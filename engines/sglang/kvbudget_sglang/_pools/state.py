@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from kvbudget import GiB, InputError, models
+from kvbudget import GiB, InputError
+from kvbudget.models import GatedDeltaNet, Mamba2, RecurrentState, Split
 from kvbudget_sglang._attention import element_bytes
 from kvbudget_sglang._deployment import Deployment
 
@@ -67,13 +68,13 @@ class StatePool(NamedTuple):
 def state_pool(deployment: Deployment) -> StatePool | None:
     """Every pipeline stage is charged for the one with the most recurrent layers."""
     model, settings = deployment.loaded.model, deployment.settings
-    split = models.Split(ranks=deployment.attention_ranks)
+    split = Split(ranks=deployment.attention_ranks)
     states = {
         part: cache
         for part in model.parts
-        if isinstance(part, models.GatedDeltaNet | models.Mamba2)
+        if isinstance(part, GatedDeltaNet | Mamba2)
         for cache in part.shard(model.hidden, split).caches
-        if isinstance(cache, models.RecurrentState)
+        if isinstance(cache, RecurrentState)
     }
     if not states:
         return None
@@ -89,7 +90,7 @@ def state_pool(deployment: Deployment) -> StatePool | None:
     speculation, mode = deployment.speculation, settings.disaggregation_mode
     tokens = speculation.tokens if speculation and mode != "prefill" else 0
     scratch_bytes = slot_bytes * tokens
-    if tokens and type(part) is models.GatedDeltaNet and _keeps_short_records(deployment):
+    if tokens and type(part) is GatedDeltaNet and _keeps_short_records(deployment):
         channels = state.convolution // (part.kernel - 1)
         heads = part.value_heads // deployment.attention_ranks
         record = heads * (part.value_dim + part.key_dim + 1) * tokens * _FLOAT32

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kvbudget import InputError, models
-from kvbudget.models import ceil_div, round_up
+from kvbudget import InputError
+from kvbudget.models import Attention, Indexer, ceil_div, round_up
 from kvbudget_sglang._attention import element_bytes
 from kvbudget_sglang._deployment import Deployment
 from kvbudget_sglang._model import AnyAttention, attention_by_layer
@@ -92,13 +92,13 @@ def _of_kind(parts: Sequence[AnyAttention | None], *, full: bool) -> AnyAttentio
 
 
 def _is_full(part: AnyAttention) -> bool:
-    return not isinstance(part, models.Attention) or part.kind == "full"
+    return not isinstance(part, Attention) or part.kind == "full"
 
 
 def _layer_bytes(deployment: Deployment, part: AnyAttention, element: int | None = None) -> int:
     kernels = deployment.kernels
     element = element or kernels.element_bytes
-    if isinstance(part, models.Attention):
+    if isinstance(part, Attention):
         heads = max(1, part.kv_heads // deployment.attention_ranks)
         return heads * (part.head_dim + part.value_dim) * element
     if kernels.packed_latents:
@@ -117,7 +117,7 @@ def _sparse_index_bytes(deployment: Deployment) -> int:
 def _index_bytes(deployment: Deployment, layer: int) -> int:
     """A layer that reuses an earlier one's choice of tokens has no index."""
     loaded, hardware, kernels = deployment.loaded, deployment.hardware, deployment.kernels
-    if not any(isinstance(part, models.Indexer) for part in loaded.model.layers[layer]):
+    if not any(isinstance(part, Indexer) for part in loaded.model.layers[layer]):
         return 0
     if loaded.sparse:
         return _sparse_index_bytes(deployment)
