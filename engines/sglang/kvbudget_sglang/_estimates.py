@@ -36,7 +36,7 @@ class Outside(NamedTuple):
     table_bytes: int
 
 
-def estimate_context(request: Request, deployment: Deployment) -> Figure:
+def estimate_baseline(request: Request, deployment: Deployment) -> Figure:
     """SGLang reads free memory once its communicators are made."""
     card, settings = request.card, deployment.settings
     ranks = settings.tp_size * settings.pp_size

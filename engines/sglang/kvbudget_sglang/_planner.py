@@ -7,7 +7,7 @@ from kvbudget.models import ceil_div
 from kvbudget.planning import Cache, Figure, Memory, Plan, Request, Stage
 from kvbudget.planning.toolkit import added, known
 from kvbudget_sglang._deployment import Deployment, settle
-from kvbudget_sglang._estimates import Outside, estimate_context, estimate_outside
+from kvbudget_sglang._estimates import Outside, estimate_baseline, estimate_outside
 from kvbudget_sglang._pools.sizing import Pools, Sizer
 from kvbudget_sglang._releases import Release
 from kvbudget_sglang._settings import Settings
@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
 def solve(request: Request, release: Release, settings: Settings) -> Outcome:
     deployment = settle(request, release, settings)
     weights, sizer = weights_on_rank(request, deployment), Sizer(deployment)
-    total, context = request.card.total_bytes, estimate_context(request, deployment)
+    total, context = request.card.total_bytes, estimate_baseline(request, deployment)
 
     def pools_at(end: str) -> Pools:
         before = total - getattr(context, end)
