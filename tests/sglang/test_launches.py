@@ -89,6 +89,15 @@ def test_an_image_of_a_release_that_is_not_modelled_is_refused(cli):
     assert "sglang-0.5" in result.err
 
 
+def test_other_programs_in_its_image_are_no_servers(cli, tmp_path):
+    (compose := tmp_path / "compose.yaml").write_text(
+        "services:\n"
+        "  fetch: {image: 'lmsysorg/sglang:v1.0.1', command: hf download Qwen/Qwen3-8B}\n"
+        f"  serve: {{image: 'lmsysorg/sglang:v1.0.1', command: sglang serve {QWEN3_8B}}}\n"
+    )
+    assert cli("plan", "--from", compose, "--device", "h200", "--json").json["fits"]
+
+
 def test_there_is_no_dry_run(cli):
     result = cli("dry-run", "--device", "h200", "sglang", "serve", QWEN3_8B)
     assert result.code == 2

@@ -22,7 +22,6 @@ class SglangEngine:
     across_nodes = r"--(nnodes|node-rank|dist-init-addr|nccl-init-addr)"
     variables = r"(SGLANG|NCCL|PYTORCH|TORCH|FLASHINFER)_\w+"
     prints = "max_total_num_tokens={kv_tokens}"
-    images = r"(?:^|/)(?:sglang|sgl-dev)(?::v(?P<release>\d+\.\d+\.\d+(?:\.post\d+)?)|[:@]|$)"
 
     def __init__(self, release: Release) -> None:
         self._release = release

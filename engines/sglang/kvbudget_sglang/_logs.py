@@ -13,7 +13,7 @@ from kvbudget.planning.toolkit import LoggedStart, flag
 from kvbudget_sglang._fraction import AITER_LONGEST_UNSCALED, AITER_SCALE
 from kvbudget_sglang._settings import Settings
 
-_ARGUMENTS = re.compile(r"server_args=(?:ServerArgs\(|\{)")
+_ARGUMENTS = re.compile(r"server_args=(?:ServerArgs\(|\{')model_path")
 _LONGEST_ARGUMENTS, _LONGEST_LINE = 200_000, 2000
 _VALUE = r"""'(?:[^'\\\n]|\\.){0,9999}'|"(?:[^"\\\n]|\\.){0,9999}"|[\w.+-]{1,40}"""
 _FIELD = re.compile(rf"[({{ ]'?(\w{{1,60}})(?:=|': )({_VALUE}|\[)")

@@ -1,6 +1,7 @@
 """The settings that a plan models, under SGLang's names."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import attrs
@@ -38,14 +39,14 @@ def _chunk(value: Any) -> int:
     return -1 if str(value).strip() == "-1" else int(_TOKENS(value))
 
 
-def _ratio(value: Any) -> float:
-    try:
-        ratio = float(value)
-    except (TypeError, ValueError):
-        ratio = 0
-    if not 0 < ratio <= 1000:
-        raise InputError(f"must be a positive number up to 1,000, not {value!r:.60}")
-    return ratio
+def _ratio(most: int) -> Callable[[Any], float]:
+    def read(value: Any) -> float:
+        with suppress(TypeError, ValueError):
+            if 0.001 <= float(value) <= most:
+                return float(value)
+        raise InputError(f"must be a number from 0.001 to {most:,}, not {value!r:.60}")
+
+    return read
 
 
 def _sizes(value: Any) -> tuple[int, ...]:
@@ -131,9 +132,9 @@ class Settings:
     disable_radix_cache: bool = setting(read_switch, "keep no prefixes", False)
     disable_overlap_schedule: bool = setting(read_switch, "one batch in flight", False)
     enable_two_batch_overlap: bool = setting(read_switch, "turns prefill graphs off", False)
-    swa_full_tokens_ratio: float | None = setting(read_fraction, "window tokens for each full one")
+    swa_full_tokens_ratio: float | None = setting(_ratio(1), "window tokens for each full one")
     disable_hybrid_swa_memory: bool = setting(read_switch, "no window pool", False)
-    mamba_full_memory_ratio: float = setting(_ratio, "recurrent state's size over the pool's", 0.9)
+    mamba_full_memory_ratio: float = setting(_ratio(1000), "state's size over the pool's", 0.9)
     max_mamba_cache_size: int | None = setting(_REQUESTS, "slots of recurrent state")
     mamba_ssm_dtype: str | None = setting(
         read_choice("bfloat16", "float16", "float32"), "the dtype of recurrent state"
