@@ -83,6 +83,57 @@ _VARIABLES = {
     "SGLANG_HACK_FLASHMLA_BACKEND": (0.4, "unified_kv_triton"),
 }
 
+_SCALES = {"quant_method": "modelopt", "quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}
+_TREE = "--speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4"
+_CAPPED = "--disable-radix-cache --max-running-requests 16"
+# What the draws leave out or seldom reach: the config, the card, the flags and any other fields.
+_PARTICULAR: list[tuple[str, str, str, Case]] = [
+    ("deepseek-v3", "mi300x", "--tp 8 --attn-dp-size 8 --attention-backend aiter", {"logged": 1}),
+    ("qwen3-next", "b200", f"--speculative-algorithm NEXTN {_TREE}", {"logged": 1}),
+    ("gpt-oss", "h200", f"{_CAPPED} --disable-prefill-cuda-graph", {"logged": 1}),
+    ("deepseek-v4", "b200", "--tp 4 --attn-dp-size 4 --max-running-requests 64", {"logged": 1}),
+    ("llama", "h200", "", {"changes": {"quantization_config": _SCALES}}),
+    ("llama", "l40s", "", {"changes": {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}}),
+    ("qwen3", "l40s", "", {"changes": {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}}),
+    ("qwen3", "t4", "--dtype float32", {}),
+    ("qwen3", "l4", "--cuda-graph-bs-decode 1 2 96", {}),
+    ("qwen3", "l4", "--attention-backend torch_native", {}),
+    ("qwen3", "l4", "--cuda-graph-backend-decode disabled --cuda-graph-backend-prefill full", {}),
+    ("qwen3", "b200", "--prefill-attention-backend fa4 --decode-attention-backend triton", {}),
+    ("qwen3-moe", "h200", "--tp 8 --attn-dp-size 8 --moe-a2a-backend deepep", {}),
+    ("qwen3-moe", "h200", "--tp 2 --moe-a2a-backend deepep", {}),
+    ("qwen3-vl", "h200", "--max-running-requests 450", {}),
+    ("qwen3-vl", "h100-80gb", "", {"environment": {"SGLANG_VLM_CACHE_SIZE_MB": "512"}}),
+    ("qwen3-vl", "b200", "--mm-feature-transport cuda_ipc", {}),
+    ("gemma4-vision", "h200", "--language-model-only", {}),
+    ("gpt-oss", "h200", _CAPPED, {"environment": {"SGLANG_SWA_EVICTION_INTERVAL": "512"}}),
+    ("gpt-oss", "h200", f"{_CAPPED} --disaggregation-mode decode", {}),
+    ("gpt-oss", "b200", f"{_CAPPED} --speculative-algorithm EAGLE3 {_TREE}", {}),
+    ("gpt-oss", "h200", f"{_CAPPED} --speculative-algorithm EAGLE3 --page-size 16", {}),
+    ("gpt-oss", "h200", f"{_CAPPED} --speculative-algorithm DFLASH", {}),
+    ("qwen3-next", "h200", "--speculative-algorithm EAGLE --mem-fraction-static 0.3", {}),
+    ("qwen3-next", "h200", f"{_CAPPED} --disaggregation-mode decode", {}),
+    (
+        "qwen3.5-mtp",
+        "b200",
+        f"--speculative-algorithm EAGLE {_TREE} --mamba-ssm-dtype bfloat16",
+        {},
+    ),
+    ("qwen3.5-mtp", "h200", "--speculative-algorithm DFLASH", {}),
+    ("deepseek-v4", "b200", "", {"environment": {"SGLANG_OPT_USE_ONLINE_COMPRESS": "1"}}),
+    ("deepseek-v4", "mi355x", "--enable-deepseek-v4-fp4-indexer", {}),
+    ("glm-5", "rtx-5090", "--mem-fraction-static 0.9", {}),
+]
+
+
+def particular() -> Iterator[Case]:
+    for name, card, flags, fields in _PARTICULAR:
+        kind = next(kind for kind, names in KINDS.items() if name in names.split())
+        before = CARDS[card][0] // 1024 * 15 / 16
+        case = _on_card(kind, name, card, before, before * 7 / 8) | {"args": flags.split()}
+        drafts = [draft for algorithm, draft in _DRAFTS.items() if algorithm in flags.split()]
+        yield case | ({"draft": drafts[0]} if drafts else {}) | fields
+
 
 def drawn(seed: str, draws: int) -> Iterator[Case]:
     """Every config with its defaults, and then so many drawn deployments of each kind."""
@@ -99,6 +150,10 @@ def _case(chance: random.Random, kind: str, name: str) -> Case:
     card = chance.choice(list(CARDS)[1:] if kind in ("full", "windowed") else list(CARDS)[4:])
     before = int(CARDS[card][0] / 1024 * chance.uniform(0.9, 0.94) * 64) / 64
     after = int(before * chance.choice((0.15, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9)) * 64) / 64
+    return _on_card(kind, name, card, before, after)
+
+
+def _on_card(kind: str, name: str, card: str, before: float, after: float) -> Case:
     case: Case = {"kind": kind, "config": name, "device": card, "args": []}
     case |= {"changes": _CHANGES[name]} if name in _CHANGES else {}
     case |= {"environment": {"SGLANG_USE_AITER": "1"}} if CARDS[card][2] else {}

@@ -193,6 +193,9 @@ def _size(case: dict[str, Any], args: list[str], stage: int, fewest: int | None)
         "page": schedule.page_size,
         "backend": context.get_exec().kernel.attention_backend,
     }
+    if case.get("logged"):
+        line = f"server_args={server_args.resolved_dict() | {'random_seed': 0}}"
+        answer["logged"] = line.replace(server_args.model_path, "MODEL")
     group = types.SimpleNamespace(cpu_group=None, world_size=1, is_last_rank=True, rank_in_group=0)
     with mock.patch.object(type(context.get_parallel()), "world_group", group, create=True):
         configurator = _configurator(server_args, stage, group)

@@ -33,7 +33,7 @@ def main() -> int:
         configs |= json.loads((TESTS / name).read_text())
     reference.load()
     lines, failed = [], False
-    for case in questions.drawn(args.seed or release, args.draws):
+    for case in (*questions.particular(), *questions.drawn(args.seed or release, args.draws)):
         answer = reference.ask(case, configs)
         if "failed" in answer:
             print(f"no answer to {case}:\n{answer['failed']}", file=sys.stderr)

@@ -116,7 +116,7 @@ def test_another_engines_command_loads_none_of_this_ones_planning():
 
 @pytest.mark.parametrize(
     ("fields", "engine"),
-    [({}, "sglang-1.0"), ({"enable_dp_attention": False, "old_form": True}, "sglang-0.5")],
+    [({}, "sglang-1.0"), ({"old_form": True}, "sglang-0.5")],
 )
 def test_a_log_gives_the_readings_and_the_tokens(from_log, fields, engine):
     found = from_log(LOADED + POOLED + STARTED, **fields).json
@@ -149,7 +149,7 @@ def test_a_drafts_second_pair_of_readings_counts(from_log, model):
     draft = model(CONFIGS["eagle3-draft"], max_position_embeddings=40960)
     text = LOADED + LOADED.replace("=6.41", "=4.50").replace("21.69", "6.41")
     fields = {"speculative_algorithm": "EAGLE3", "speculative_draft_model_path": str(draft)}
-    found = from_log(text, enable_dp_attention=False, **fields).json
+    found = from_log(text, old_form=True, **fields).json
     assert found["cache"]["kv_tokens"] == pytest.approx(8827, rel=0.001)  # As was logged.
 
 

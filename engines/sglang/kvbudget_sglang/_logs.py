@@ -43,8 +43,9 @@ def read_log(text: str) -> LoggedStart | None:
     fields = _fields(arguments[:_LONGEST_ARGUMENTS])
     lines = (line[:_LONGEST_LINE] for line in rest.splitlines())
     text = "\n".join(filter(_WANTED_LINE.search, lines))
-    # SGLang does not log its version, but 1.0 no longer has this setting.
-    release = ("0.5" if "enable_dp_attention" in fields else "1.0") if fields else None
+    # SGLang does not log its version, but 1.0 has no such setting, and prints a dict.
+    older = "enable_pdmux" in fields or arguments.startswith("server_args=ServerArgs")
+    release = ("0.5" if older else "1.0") if fields else None
     settings = _as_given(fields, _last(r"context_len=(\d{1,9})", text))
     before = _free_before(text)
     after = min(_sizes(rf"Load weight end\..*?avail mem={_NUMBER}", text), default=None)
