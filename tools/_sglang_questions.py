@@ -84,6 +84,8 @@ _VARIABLES = {
 }
 
 _SCALES = {"quant_method": "modelopt", "quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}
+_NAMED_SCALES = {"quant_algo": "FP8", "kv_cache_scheme": "FP8", "producer": {"name": "modelopt"}}
+_FBGEMM = {"quant_method": "fbgemm_fp8"}
 _TREE = "--speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4"
 _CAPPED = "--disable-radix-cache --max-running-requests 16"
 # What the draws leave out or seldom reach: the config, the card, the flags and any other fields.
@@ -95,6 +97,12 @@ _PARTICULAR: list[tuple[str, str, str, Case]] = [
     ("llama", "h200", "", {"changes": {"quantization_config": _SCALES}}),
     ("llama", "l40s", "", {"changes": {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}}),
     ("qwen3", "l40s", "", {"changes": {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}}),
+    ("llama", "mi300x", "", {"changes": {"quantization_config": _SCALES}}),
+    ("llama", "h200", "", {"changes": {"quantization_config": _NAMED_SCALES}}),
+    ("llama", "h200", "", {"changes": {"quantization_config": _FBGEMM}}),
+    ("gemma3", "h200", "", {"changes": {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}}),
+    ("gpt-oss", "h200", "", {"changes": {"quantization_config": {"quant_method": "mxfp4"}}}),
+    ("gpt-oss", "mi300x", "", {"changes": {"quantization_config": {"quant_method": "mxfp4"}}}),
     ("qwen3", "t4", "--dtype float32", {}),
     ("qwen3", "l4", "--cuda-graph-bs-decode 1 2 96", {}),
     ("qwen3", "l4", "--attention-backend torch_native", {}),

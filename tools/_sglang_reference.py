@@ -157,9 +157,14 @@ def _describe_card(card: str, after_gib: float) -> None:
     }
     probes = {name: lambda *_, value=value, **__: value for name, value in facts.items()}
     constants = {"_is_hip": amd, "_is_gfx95_supported": architecture == "gfx950"}
+    constants["ONLINE_C128"] = not amd and "SGLANG_OPT_USE_ONLINE_COMPRESS" in os.environ
     constants["_use_aiter"] = amd and os.environ.get("SGLANG_USE_AITER") == "1"
     _replace_everywhere(probes | constants)
     sys.modules["sglang.srt.mem_cache.memory_pool"]._is_cuda = not amd
+    if architecture != "gfx942":  # This method is registered on import, where there is a card.
+        from sglang.srt.layers import quantization
+
+        quantization.QUANTIZATION_METHODS["mxfp4"] = quantization.Mxfp4Config
     known = runtime_context._PLATFORM_PROBES | runtime_context._PLATFORM_VALUES
     platform = {name: facts[probe] for name, probe in known.items() if probe in facts}
     runtime_context.override_platform(**platform).install()

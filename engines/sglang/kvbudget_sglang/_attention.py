@@ -25,7 +25,6 @@ _ALWAYS_WINDOWED = ("gpt_oss", "gemma4_text", "mimo_v2_flash")
 _EXCLUSIVE_WINDOWS = ("gemma2", "gemma3_text", "gemma4_text", "gpt_oss", "olmo3")
 _ACCEPTED = {
     "gpt_oss": ("aiter", "fa3", "fa4", "triton", "trtllm_mha"),
-    "gemma4_text": ("aiter", "fa3", "fa4", "triton", "trtllm_mha"),
     "llama4_text": ("aiter", "fa3", "triton", "trtllm_mha"),
 }
 
@@ -142,7 +141,8 @@ def _for_the_model(choice: Choice) -> tuple[str | None, int | None]:
     if family == "gemma4_text" and not given:
         return "trtllm_mha" if hardware.sm100 else "triton", page
     if loaded.architecture == "Olmo2ForCausalLM" and not given:
-        return "fa3" if hardware.generation == 8 else by_card, page
+        on_fa3 = hardware.generation in choice.release.olmo2_on_fa3
+        return "fa3" if on_fa3 else by_card, page
     if family == "nemotron_h" and hardware.blackwell and unset:
         if not settings.speculative_algorithm:
             return "trtllm_mha" if hardware.sm100 else None, page
@@ -203,7 +203,7 @@ def _check(choice: Choice, backends: set[str]) -> None:
         hardware.blackwell or hardware.gfx950
     ):
         raise InputError("--enable-deepseek-v4-fp4-indexer needs a Blackwell or gfx950 card")
-    accepted = _ACCEPTED.get(choice.family)
+    accepted = (_ACCEPTED | {"gemma4_text": choice.release.gemma4_backends}).get(choice.family)
     for backend in sorted(backends):
         if accepted and backend not in accepted:
             raise InputError(f"this model's --attention-backend is one of {', '.join(accepted)}")
@@ -229,8 +229,7 @@ def _cache_dtype(choice: Choice, model_dtype: str) -> str:
         on_amd = choice.release.sparse_fp8_on_gfx950 and hardware.gfx950 and choice.variables.aiter
         on_amd = on_amd and backends <= {None, "tilelang", "triton"}
         return "fp8_e4m3" if hardware.blackwell or on_amd else "bfloat16"
-    scaled = loaded.quantization and loaded.quantization.fp8_cache
-    return "fp8_e4m3" if scaled or loaded.compressed else model_dtype
+    return "fp8_e4m3" if loaded.asks_for_fp8_cache or loaded.compressed else model_dtype
 
 
 def _packs_latents(choice: Choice, cache_dtype: str) -> bool:

@@ -1,6 +1,7 @@
 """A model as SGLang reads it."""
 
 import json
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import attrs
@@ -21,6 +22,7 @@ from kvbudget.models import (
     read_model,
 )
 from kvbudget.planning import Request
+from kvbudget_sglang._hardware import Hardware
 from kvbudget_sglang._settings import Settings
 
 _LENGTHS = (
@@ -28,7 +30,6 @@ _LENGTHS = (
     "max_position_embeddings",
 )
 _TEXT_ONLY_BY_DEFAULT = ("gemma3", "llama4")
-_HAS_TEXT_ONLY_FORM = ("gemma4", "kimi_k3", "minimax_m3_vl")
 _ONLINE_FP8 = Quantization(name="fp8", default=Format(8))
 
 AnyAttention = Attention | LatentAttention
@@ -47,6 +48,14 @@ class Loaded:
     @property
     def architecture(self) -> str:
         return self.model.architecture or ""
+
+    @property
+    def asks_for_fp8_cache(self) -> bool:
+        """SGLang does not read a scheme that is only a name, as early ModelOpt wrote it."""
+        fields = Config(self.files.config).section("quantization_config")
+        named = fields.text("kv_cache_quant_algo").upper() == "FP8"
+        scaled = bool(self.quantization and self.quantization.fp8_cache)
+        return named or (scaled and not isinstance(fields.get("kv_cache_scheme"), str))
 
     @property
     def compressed(self) -> bool:
@@ -100,7 +109,7 @@ def read(files: ModelFiles, overrides: str = "{}", method: str | None = None) ->
         model=model,
         quantization=quantization,
         attention=attention_by_layer(model),
-        longest=_longest(model.config),
+        longest=_longest(model.config, nested=model.family_name == "gemma3_text"),
     )
 
 
@@ -111,16 +120,30 @@ def attention_by_layer(model: Model) -> tuple[AnyAttention | None, ...]:
     )
 
 
-def _longest(config: Config) -> int:
+def _longest(config: Config, *, nested: bool) -> int:
     """A rotary factor stretches the context, unless the config has already counted it."""
     length = config.size(next(filter(config.get, _LENGTHS), _LENGTHS[-1]))
     rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     kind = rope.text("rope_type") or rope.text("type")
-    # transformers fills in the original length for these kinds, and nests Gemma's by layer type.
-    counted = kind in ("llama3", "longrope", "yarn") or config.get("rope_local_base_freq")
+    # transformers fills in the original length for these kinds, and nests Gemma 3's by layer type.
+    counted = kind in ("llama3", "longrope", "yarn") or nested
     if counted or "original_max_position_embeddings" in rope.fields:
         return length
     return max(1, int(length * rope.number("factor", 1)))
+
+
+def check_quantization(loaded: Loaded, settings: Settings, hardware: Hardware) -> None:
+    if not (quantization := loaded.quantization):
+        return
+    if quantization.method == "fbgemm-fp8":
+        raise InputError("SGLang does not load FBGEMM's FP8; plan another FP8 checkpoint")
+    name = quantization.name
+    converted = settings.quantization in ("petit_nvfp4", "quark_mxfp4")
+    on_gfx950 = hardware.gfx950 and name in ("modelopt FP8", "mxfp4")
+    if hardware.amd and name.startswith(("modelopt", "mxfp4")) and not (converted or on_gfx950):
+        raise InputError(
+            f"SGLang does not load {name} weights on this card; plan another checkpoint"
+        )
 
 
 def context_length(loaded: Loaded, settings: Settings, *, may_exceed: bool) -> int:
@@ -145,9 +168,9 @@ def model_dtype(loaded: Loaded, settings: Settings) -> str:
     return "bfloat16" if model.family_name.startswith("gemma") else "float16"
 
 
-def vision(loaded: Loaded, settings: Settings) -> Vision:
+def vision(loaded: Loaded, settings: Settings, text_only_forms: Sequence[str]) -> Vision:
     wrapper = loaded.model.wrapper
-    if settings.language_model_only and not (wrapper in _HAS_TEXT_ONLY_FORM or loaded.compressed):
+    if settings.language_model_only and not (wrapper in text_only_forms or loaded.compressed):
         raise InputError("SGLang has no --language-model-only for this model; leave it out")
     if (
         not wrapper

@@ -17,13 +17,17 @@ class Release(NamedTuple):
 
     ``batches`` has, for cards under so many GiB, the prefill chunk and the largest decode graph
     below and from four ranks. ``graphed_with_images`` are the multimodal architectures that keep
-    their prefill graphs.
+    their prefill graphs, and ``text_only_forms`` the families that can leave out their tower.
+    ``olmo2_on_fa3`` are generations of cards.
     """
 
     name: str
     version: str
     batches: tuple[tuple[float, int, int, int], ...]
     graphed_with_images: tuple[str, ...]
+    text_only_forms: tuple[str, ...]
+    gemma4_backends: tuple[str, ...]
+    olmo2_on_fa3: tuple[int, ...]
     # A request limit sets the largest decode graph, where it used only to lower it.
     graphs_follow_requests: bool
     # The default fraction is chosen once the backend, and each group's prefill chunk, are known.
@@ -55,6 +59,9 @@ V0_5 = Release(
         (float("inf"), 16384, 512, 512),
     ),
     graphed_with_images=_GRAPHED_WITH_IMAGES,
+    text_only_forms=(),
+    gemma4_backends=("aiter", "fa4", "triton", "trtllm_mha"),
+    olmo2_on_fa3=(8, 9, 12),
     graphs_follow_requests=False,
     fraction_comes_last=False,
     windows_by_layer_types=False,
@@ -75,6 +82,9 @@ V1_0 = Release(
         "Qwen3VLForConditionalGeneration",
         "Qwen3VLMoeForConditionalGeneration",
     ),
+    text_only_forms=("gemma4", "kimi_k3", "minimax_m3_vl"),
+    gemma4_backends=("aiter", "fa3", "fa4", "triton", "trtllm_mha"),
+    olmo2_on_fa3=(8, 9),
     graphs_follow_requests=True,
     fraction_comes_last=True,
     windows_by_layer_types=True,

@@ -42,7 +42,10 @@ def compressed_pool(deployment: Deployment, layers: range) -> TokenPool:
 
     rows = (deployment.request_limit or 0) + deployment.transfer_slots + 1
     if online:
-        fixed = (rows + 2) * 3 * width * _FLOAT32 * long
+        # AMD's kernels keep their ring of 128 rows beside the requests'.
+        fixed = (
+            (rows + (long_ring if deployment.hardware.amd else 1) + 1) * 3 * width * _FLOAT32 * long
+        )
     else:
         fixed = round_up((rows + 1) * long_ring + 1, 128) * 2 * width * _FLOAT32 * long
     window = deployment.kernels.window
