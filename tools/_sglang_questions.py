@@ -97,6 +97,7 @@ _PARTICULAR: list[tuple[str, str, str, Case]] = [
     ("llama", "h200", "", {"changes": {"quantization_config": _SCALES}}),
     ("llama", "l40s", "", {"changes": {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}}),
     ("qwen3", "l40s", "", {"changes": {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}}),
+    ("llama", "mi355x", "", {"changes": {"quantization_config": _SCALES}}),
     ("llama", "mi300x", "", {"changes": {"quantization_config": _SCALES}}),
     ("llama", "h200", "", {"changes": {"quantization_config": _NAMED_SCALES}}),
     ("llama", "h200", "", {"changes": {"quantization_config": _FBGEMM}}),

@@ -62,7 +62,7 @@ def settle(request: Request, release: Release, given: Settings) -> Deployment:
     _check_ranks(settings)
     loaded = _model.load(request, settings)
     choice = Choice(release, hardware_of(request.card), loaded, settings, variables)
-    _model.check_quantization(loaded, settings, choice.hardware)
+    _model.check_quantization(loaded, settings, choice.hardware, release)
     vision = _model.vision(loaded, settings, release.text_only_forms)
     dtype = _model.model_dtype(loaded, settings)
     context = _model.context_length(loaded, settings, may_exceed=variables.longer_context)

@@ -23,6 +23,7 @@ from kvbudget.models import (
 )
 from kvbudget.planning import Request
 from kvbudget_sglang._hardware import Hardware
+from kvbudget_sglang._releases import Release
 from kvbudget_sglang._settings import Settings
 
 _LENGTHS = (
@@ -51,11 +52,13 @@ class Loaded:
 
     @property
     def asks_for_fp8_cache(self) -> bool:
-        """SGLang does not read a scheme that is only a name, as early ModelOpt wrote it."""
+        """For FP8 weights, SGLang does not read a scheme that early ModelOpt gave as a name."""
         fields = Config(self.files.config).section("quantization_config")
         named = fields.text("kv_cache_quant_algo").upper() == "FP8"
-        scaled = bool(self.quantization and self.quantization.fp8_cache)
-        return named or (scaled and not isinstance(fields.get("kv_cache_scheme"), str))
+        if named or not (self.quantization and self.quantization.fp8_cache):
+            return named
+        early = isinstance(fields.get("kv_cache_scheme"), str)
+        return not (early and self.quantization.name == "modelopt FP8")
 
     @property
     def compressed(self) -> bool:
@@ -132,14 +135,16 @@ def _longest(config: Config, *, nested: bool) -> int:
     return max(1, int(length * rope.number("factor", 1)))
 
 
-def check_quantization(loaded: Loaded, settings: Settings, hardware: Hardware) -> None:
+def check_quantization(
+    loaded: Loaded, settings: Settings, hardware: Hardware, release: Release
+) -> None:
     if not (quantization := loaded.quantization):
         return
     if quantization.method == "fbgemm-fp8":
         raise InputError("SGLang does not load FBGEMM's FP8; plan another FP8 checkpoint")
     name = quantization.name
     converted = settings.quantization in ("petit_nvfp4", "quark_mxfp4")
-    on_gfx950 = hardware.gfx950 and name in ("modelopt FP8", "mxfp4")
+    on_gfx950 = hardware.gfx950 and name in release.formats_on_gfx950
     if hardware.amd and name.startswith(("modelopt", "mxfp4")) and not (converted or on_gfx950):
         raise InputError(
             f"SGLang does not load {name} weights on this card; plan another checkpoint"

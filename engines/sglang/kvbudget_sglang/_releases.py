@@ -18,7 +18,8 @@ class Release(NamedTuple):
     ``batches`` has, for cards under so many GiB, the prefill chunk and the largest decode graph
     below and from four ranks. ``graphed_with_images`` are the multimodal architectures that keep
     their prefill graphs, and ``text_only_forms`` the families that can leave out their tower.
-    ``olmo2_on_fa3`` are generations of cards.
+    ``olmo2_on_fa3`` are generations of cards, and ``formats_on_gfx950`` quantizations that
+    AMD's other cards lack.
     """
 
     name: str
@@ -28,6 +29,7 @@ class Release(NamedTuple):
     text_only_forms: tuple[str, ...]
     gemma4_backends: tuple[str, ...]
     olmo2_on_fa3: tuple[int, ...]
+    formats_on_gfx950: tuple[str, ...]
     # A request limit sets the largest decode graph, where it used only to lower it.
     graphs_follow_requests: bool
     # The default fraction is chosen once the backend, and each group's prefill chunk, are known.
@@ -62,6 +64,7 @@ V0_5 = Release(
     text_only_forms=(),
     gemma4_backends=("aiter", "fa4", "triton", "trtllm_mha"),
     olmo2_on_fa3=(8, 9, 12),
+    formats_on_gfx950=("mxfp4",),
     graphs_follow_requests=False,
     fraction_comes_last=False,
     windows_by_layer_types=False,
@@ -85,6 +88,7 @@ V1_0 = Release(
     text_only_forms=("gemma4", "kimi_k3", "minimax_m3_vl"),
     gemma4_backends=("aiter", "fa3", "fa4", "triton", "trtllm_mha"),
     olmo2_on_fa3=(8, 9),
+    formats_on_gfx950=("modelopt FP8", "mxfp4"),
     graphs_follow_requests=True,
     fraction_comes_last=True,
     windows_by_layer_types=True,
