@@ -11,9 +11,9 @@ import attrs
 from kvbudget import InputError, UnsupportedError
 from kvbudget.cards import list_cards
 from kvbudget.cli._output import print_json, warn
-from kvbudget.cli._plan_view import comparison_lines, plan_lines
+from kvbudget.cli._plan_view import comparison_lines, plan_lines, subject_of
 from kvbudget.cli._serve_command import NewParser, own_flags
-from kvbudget.launches import Launch, Server, read_command, read_launches
+from kvbudget.launches import Launch, Server, read_command, read_launches, side_by_side
 from kvbudget.planning import Plan, Verdict, choose_engine
 
 # A comma also separates a fake's options, as in fake:24GiB,context=512MiB.
@@ -71,28 +71,37 @@ class ServeLine:
             for device in devices or [None]:
                 for engine in engines:
                     yield self._kind(
-                        launch, device, engine, changes=self._changes, new_parser=self._new_parser
+                        launch,
+                        device,
+                        engine,
+                        changes=self._changes,
+                        new_parser=self._new_parser,
+                        beside=list(filter(None, engines)),
                     )
 
     def answer(self, ask: Callable[[Server], Verdict]) -> int:
         """Print each server's result, and give the exit status.
 
-        A launch fits if it does on any of the devices, and a file if all of its launches do.
+        A launch fits if it does on any of the devices that the user lists, or on all that a
+        scheduler may choose from. A file fits if all of its launches do.
         """
         several = len(self.launches) > 1
-        results: dict[Launch, list[tuple[Server, Verdict]]] = {}
+        flat: list[tuple[Server, Verdict]] = []
         refused = False
         with redirect_stdout(sys.stderr):  # Vendor libraries print as they load.
             for server in self.servers():
                 try:
-                    result = server, ask(server)
-                    results.setdefault(server.launch, []).append(result)
+                    flat.append((server, ask(server)))
                 except (InputError, UnsupportedError) as error:
                     if not several:
                         raise
                     warn(f"{server.launch.name}: {error}")
                     refused = True
-        flat = [each for group in results.values() for each in group]
+        together = side_by_side([(server.launch, verdict) for server, verdict in flat])
+        flat = [(server, verdict) for (server, _), verdict in zip(flat, together, strict=True)]
+        results: dict[Launch, list[tuple[Server, Verdict]]] = {}
+        for server, verdict in flat:
+            results.setdefault(server.launch, []).append((server, verdict))
         warn_of_ignored_flags([server for server, _ in flat])
         if self.args.json and (several or len(flat) > 1):
             print_json({"plans": [_as_json(*each, named=several) for each in flat]})
@@ -101,10 +110,14 @@ class ServeLine:
         elif flat:
             print("\n\n".join(_text(group, named=several) for group in results.values()))
         for server, verdict in flat:
-            subject = [server.launch.name] * several + [verdict.device] * (len(flat) > len(results))
+            subject = [server.launch.name] * several
+            subject += [subject_of(verdict, [each for _, each in flat])] * (
+                len(flat) > len(results)
+            )
             for warning in verdict.warnings:
                 warn(": ".join([*subject, warning]))
-        fits = all(any(verdict.fits for _, verdict in group) for group in results.values())
+        enough = any if self.args.device or "," in (self.args.engine or "") else all
+        fits = all(enough(verdict.fits for _, verdict in group) for group in results.values())
         return 2 if refused else 0 if fits else 1
 
 
@@ -120,7 +133,7 @@ def _text(group: list[tuple[Server, Verdict]], *, named: bool) -> str:
     subject = f"{server.launch.name}: {model}" if named else model
     parts = [comparison_lines(subject, plans)] if len(plans) > 1 else []
     parts += [
-        plan_lines(subject, verdict, server.engine.title)
+        plan_lines(subject, verdict, server.engine)
         for server, verdict in group
         if len(plans) < 2 or not isinstance(verdict, Plan)
     ]

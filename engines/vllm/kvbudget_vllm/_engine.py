@@ -29,6 +29,9 @@ _DRY_RUNNERS = {"cuda": "kvbudget_vllm._dry_run:VLLM", "ascend": "kvbudget_vllm.
 class VllmEngine:
     """One release of vLLM. A fork makes its own with ``fork``."""
 
+    variables = r"(VLLM|NCCL|HCCL|ASCEND|PYTORCH|TORCH|FLASHINFER)_\w+"
+    across_nodes = r"ray|-n|-dp[a-z]|--(nnodes|headless|data-parallel-(?!size$).*)"
+
     def __init__(self, release: Release) -> None:
         self._release = release
         self.name: str = release.name
