@@ -63,7 +63,7 @@ def _shares(log, kept, figures):
         parts = {}
         if subject in _BY_SUBJECT:
             parts = {_BY_SUBJECT[subject]: each["bytes"]}
-        elif subject == "captured graphs":
+        elif subject == "the driver's records of graphs":
             parts = {"graph_layer_bytes": each["bytes"] - used[_FIXED]}
         elif subject == "kernels and libraries":
             for name in _AFTER_BASELINE:

@@ -118,7 +118,7 @@ def with_processor(shared, model, folder):
 def engine_for(log):
     """Of the releases that the tests build, give the nearest to the log's; None if none serves."""
     if log.card.platform == "ascend":
-        return f"vllm-ascend-{'0.21.0rc1' if log.release < (0, 30) else '0.30.0rc2'}"
+        return f"vllm-ascend-{'0.21.0rc1' if log.release < (0, 30) else '0.35.0rc1'}"
     if log.card.platform != "cuda" or log.release < (0, 17) or "--speculative-config" in log.args:
         return None
     return f"vllm-0.{19 if log.release < (0, 23) else 32 if log.release < (0, 33) else 36}.0"
@@ -141,6 +141,8 @@ def variables_for(log):
         and "--enforce-eager" not in log.args
     ):
         variables["VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS"] = str(int(charged))
+    if log.engine == "vllm-ascend" and log.release < (0, 21):
+        variables["VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS"] = "0"
     if log.release >= (0, 33):  # Up to 0.35, the peak of compiling is charged.
         variables["VLLM_USE_AOT_COMPILE"] = "0"
     return variables

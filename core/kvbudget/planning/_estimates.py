@@ -8,7 +8,7 @@ from kvbudget.planning._records import Basis, Figure
 _CONTEXT_BYTES = 512 * MiB
 _LIBRARY_ERROR_BYTES = 192 * MiB
 # Neither takes more than one part in so many of a card.
-_COMMUNICATOR_SHARE, _STACK_SHARE = 48, 400
+_COMMUNICATOR_SHARE, _STACK_SHARE = 48, 336
 
 
 def known(nbytes: int, basis: Basis) -> Figure:

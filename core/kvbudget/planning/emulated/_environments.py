@@ -11,7 +11,7 @@ import sys
 import tempfile
 import venv
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -24,6 +24,7 @@ from kvbudget.planning.emulated._confinement import end_with_parent
 from kvbudget.planning.emulated._contract import Runner
 
 _FINISHED = "kvbudget-finished"
+_ONLY_WHEELS = "--only-binary=:all:"  # Building an engine needs its vendor's toolkit.
 _STEP = re.compile(r"Collecting ([\w.-]+)|(Installing) collected")
 
 
@@ -90,18 +91,16 @@ class Installer:
     def __init__(self, folder: Path, progress: Callable[[str], object]) -> None:
         self._folder, self._progress = folder, progress
 
-    def install(
-        self, *requirements: str, alone: bool = False, variables: Mapping[str, str] | None = None
-    ) -> None:
-        """``alone`` leaves out their dependencies.
-
-        With ``variables``, a build from source gets those, and only the tools that are installed.
-        """
+    def install(self, *requirements: str, alone: bool = False) -> None:
+        """``alone`` takes their wheels, and leaves out their dependencies."""
         options = ["--no-compile", "--no-warn-conflicts", "--no-warn-script-location"]
-        options += ["--prefer-binary", "--progress-bar=off", *["--no-deps"] * alone]
-        options += ["--no-build-isolation"] * bool(variables)
+        options += [
+            "--prefer-binary",
+            "--progress-bar=off",
+        ]
+        options += ["--no-deps", _ONLY_WHEELS] * alone
         python = str(self._folder / "bin" / "python")
-        for line in _pip(python, "install", *options, *requirements, more=variables):
+        for line in _pip(python, "install", *options, *requirements):
             if step := _STEP.match(line):
                 self._progress(f"download {step[1]}" if step[1] else "unpack")
 
@@ -136,7 +135,7 @@ def _build(folder: Path, release: str, runner: Runner, progress: Callable[[str],
         raise
 
 
-def _pip(python: str, *arguments: str, more: Mapping[str, str] | None = None) -> Iterator[str]:
+def _pip(python: str, *arguments: str) -> Iterator[str]:
     # These would send packages elsewhere, or hide them from pip and the progress from us.
     overridden = {"PIP_USER": "0", "PIP_QUIET": "0", "PIP_REQUIRE_VIRTUALENV": "0"}
     dropped = "PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "PYTHONPATH"
@@ -152,7 +151,7 @@ def _pip(python: str, *arguments: str, more: Mapping[str, str] | None = None) ->
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env=variables | overridden | {"TMPDIR": scratch} | dict(more or {}),
+            env=variables | overridden | {"TMPDIR": scratch},
             text=True,
             errors="replace",
             preexec_fn=end_with_parent,
@@ -190,15 +189,16 @@ def _kept_release(plugin: str, wanted: str | None) -> str | None:
 def _newest_release(runner: Runner, wanted: str | None) -> str:
     if wanted:
         runner.disk_bytes(wanted)
-    listing = "".join(_pip(sys.executable, "index", "versions", "--pre", runner.distribution))
+    question = "index", "versions", "--pre", _ONLY_WHEELS, runner.distribution
+    listing = "".join(_pip(sys.executable, *question))
     line = listing.partition("Available versions:")[2].partition("\n")[0]
     offered: list[str] = re.findall(r"[\w.]+", line)
     if fitting := [each for each in offered if _matches(each, wanted)]:
         return max(fitting, key=_order)
     near = [each for each in offered if _order(each)[:2] == _order(wanted or "")[:2]] or offered
     raise InputError(
-        f"your index has no {runner.distribution} {wanted} for Python {sys.version.split()[0]}; "
-        f"it has {', '.join(near[:6])}"
+        f"your index has no wheel of {runner.distribution} {wanted} for Python "
+        f"{sys.version.split()[0]}; it has {', '.join(near[:6])}"
     )
 
 

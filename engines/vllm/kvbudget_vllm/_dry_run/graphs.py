@@ -12,7 +12,6 @@ from kvbudget.planning.toolkit import added, around, estimate_graphs
 
 # A gated MLP keeps about so many alive. The overheads cover the pool of graphs of the usual size.
 _POOL_HIDDEN_STATES, _USUAL_GRAPH_TOKENS = 12, 512
-_SUBJECT = "captured graphs"
 
 
 class Graphs:
@@ -42,7 +41,8 @@ class Graphs:
     def settle(self) -> int:
         """Give what they took, or if vLLM stopped before it captured them, what it expected."""
         if self.charged and not self._taken_bytes:
-            self._meter.expect(_SUBJECT, self._unseen())
+            for each in self._unseen().items():
+                self._meter.expect(*each)
             return self._expected_bytes
         return self._taken_bytes
 
@@ -73,7 +73,7 @@ class Graphs:
 
         wrapper.__init__ = and_measure
 
-    def _unseen(self) -> Figure:
+    def _unseen(self) -> dict[str, Figure]:
         """The attention backends have by now settled which kinds of graph there are."""
         config = self._config
         model, mode = config.model_config, config.compilation_config.cudagraph_mode
@@ -92,7 +92,8 @@ class Graphs:
         pool = _POOL_HIDDEN_STATES * tokens * model.get_hidden_size() * model.dtype.itemsize
         left_out = max(0, len(self._decoding) - len(self._wrapper_bytes))
         wrappers = left_out * min(self._wrapper_bytes.values(), default=0)
-        return added(records, around(pool, pool / 2, pool / 2), around(wrappers, 0, wrappers / 4))
+        rest = added(around(pool, pool / 2, pool / 2), around(wrappers, 0, wrappers / 4))
+        return {"the driver's records of graphs": records, "graphs that were left out": rest}
 
     def _estimate(self, estimate: Callable[[], int]) -> int:
         """vLLM captures some graphs and extrapolates. A release that captures none charges none."""
@@ -104,7 +105,7 @@ class Graphs:
         if device.allocator_stats().released_bytes == released:
             return nbytes
         self.charged = getattr(envs, "VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS", True)
-        self._expected_bytes = int(nbytes + self._unseen().bytes)
+        self._expected_bytes = int(nbytes + added(*self._unseen().values()).bytes)
         self._wrapper_bytes.clear()  # They are made again with the real cache.
         return self._expected_bytes
 
@@ -112,9 +113,12 @@ class Graphs:
         nbytes = capture()
         if self._is_estimating:
             return nbytes
-        self._meter.take(_SUBJECT, unseen := self._unseen())
-        self._taken_bytes = max(self._taken_bytes, (nbytes or 0) + unseen.bytes)
-        return nbytes if nbytes is None else int(nbytes + unseen.bytes)
+        taken = nbytes or 0
+        for subject, estimate in self._unseen().items():
+            self._meter.take(subject, estimate)
+            taken += estimate.bytes
+        self._taken_bytes = max(self._taken_bytes, taken)
+        return None if nbytes is None else taken
 
 
 def _wrap(runner: Any, name: str, wrapper: Callable[[Callable[[], Any]], Any]) -> None:

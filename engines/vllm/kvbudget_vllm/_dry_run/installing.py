@@ -44,10 +44,7 @@ def install_vllm(installer: Installer, release: str) -> None:
 
 def install_ascend(installer: Installer, release: str) -> None:
     """vllm-ascend takes its version from the vLLM that it runs on, and overrides some pins."""
-    # Some come only as source. Their own build requirements would fetch two more builds of torch.
-    installer.install("setuptools", "setuptools-scm", "wheel")
-    source_build = {"SOC_VERSION": "ascend910b1", "COMPILE_CUSTOM_KERNELS": "0"}
-    installer.install(f"vllm-ascend=={release}", alone=True, variables=source_build)
+    installer.install(f"vllm-ascend=={release}", alone=True)
     installer.install(f"vllm=={re.split(r'rc|[.]post', release)[0]}", alone=True)
     own = {
         name: [_as_published(line) for line in lines]

@@ -13,7 +13,10 @@ from kvbudget_fake._emulation.launching import cannot_run
 from kvbudget_fake._emulation.rules import rule_for
 
 # These write into an argument. Their schemas are inferred in C++, so the wheel has no text of them.
-_IN_PLACE = "atb::_npu_matmul_add_fp32", "atb::_npu_flash_attention_unpad"
+_IN_PLACE = """
+    matmul_add_fp32 flash_attention flash_attention_unpad group_topk paged_attention
+    paged_attention_splitfuse reshape_and_cache rotary_embedding
+"""
 _WORKSPACES = (
     "npu::_npu_fused_infer_attention_score_get_max_workspace",
     "npu::_npu_fused_infer_attention_score_v2_get_max_workspace",
@@ -77,8 +80,8 @@ def install(simulation: Simulation) -> None:
         simulation.remark(Remark("size", "attention's workspace, which CANN sizes"))
         return torch.empty(0, dtype=torch.uint8, device="npu")
 
-    for name in _IN_PLACE:
-        simulation.add_rule(name, lambda call: None)
+    for name in _IN_PLACE.split():
+        simulation.add_rule(f"atb::_npu_{name}", lambda call: None)
     for name in _WORKSPACES:
         simulation.add_rule(name, workspace)
     simulation.add_rule("npu::npu_kv_rmsnorm_rope_cache", _norm_and_cache)
