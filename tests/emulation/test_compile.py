@@ -102,3 +102,18 @@ def test_small_flex_attention_has_the_values_of_attention(fake):
     torch.testing.assert_close(flexible, plain, atol=1e-4, rtol=1e-4)
     gradients = [torch.autograd.grad(each.square().sum(), query) for each in (flexible, plain)]
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
+def test_a_kernel_that_torchs_own_code_calls_is_not_traced(kind):
+    """DDP's reducer copies gradients from C++, under a frame that Dynamo skips."""
+
+    def copy(target, source):
+        with torch._C.DisableTorchFunction():
+            target.copy_(source)
+
+    torch._dynamo.eval_frame.skip_code(copy.__code__)
+    torch._dynamo.utils.counters.clear()
+    target = torch.zeros(2, device=kind)
+    torch.compile(copy, backend="eager")(target, torch.ones(2, device=kind))
+    assert target.tolist() == [1, 1]
+    assert not torch._dynamo.utils.counters["frames"]["total"]

@@ -144,7 +144,7 @@ _SPECIAL: dict[str, Kernel] = {
 }
 
 
-def _as_kernel(function: Kernel) -> Kernel:
+def as_kernel(function: Kernel) -> Kernel:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         try:
             with torch._C.DisableTorchFunction():
@@ -162,25 +162,25 @@ def _as_kernel(function: Kernel) -> Kernel:
 def register() -> list[Any]:
     """Register the kernels, once. They stay, so that tensors may outlive their block."""
     everything, named = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-    everything.fallback(_as_kernel(_general), "Lazy")
+    everything.fallback(as_kernel(_general), "Lazy")
     for name in _FUSED_ON_A_GPU:
         packet, _, overload = name.partition(".")
         kernel = functools.partial(_general, getattr(getattr(aten, packet), overload or "default"))
-        named.impl(name, _as_kernel(kernel), "Lazy")
+        named.impl(name, as_kernel(kernel), "Lazy")
     for name, function in (
         _SPECIAL | composites.KERNELS | attention.KERNELS | batch_norm.KERNELS
     ).items():
-        named.impl(name, _as_kernel(function), "Lazy")
+        named.impl(name, as_kernel(function), "Lazy")
     for name, function in (composites.ABOVE_AUTOGRAD | attention.ABOVE_AUTOGRAD).items():
         for key in "Lazy", "AutogradLazy":
-            named.impl(name, _as_kernel(function), key)
+            named.impl(name, as_kernel(function), key)
     for key in sparse.KEYS:
-        everything.m.fallback(key, _as_kernel(sparse.launch))  # torch cannot parse its name.
+        everything.m.fallback(key, as_kernel(sparse.launch))  # torch cannot parse its name.
     for name, function in sparse.kernels().items():
-        named.m.impl(name, sparse.KEYS[0], _as_kernel(function))
+        named.m.impl(name, sparse.KEYS[0], as_kernel(function))
     for name, function in sparse.DENSE_KERNELS.items():
-        named.impl(name, _as_kernel(function), "Lazy")
+        named.impl(name, as_kernel(function), "Lazy")
     everything.fallback(torch.library.fallthrough_kernel, autocast.KEY.name)
     for name, function in autocast.kernels().items():
-        named.impl(name, _as_kernel(function), autocast.KEY.name)
+        named.impl(name, as_kernel(function), autocast.KEY.name)
     return [everything, named]

@@ -15,7 +15,7 @@ from torch._dynamo import eval_frame, output_graph, trace_rules, utils
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.variables import TensorVariable, torch_function
 
-from kvbudget_fake._emulation import default_device
+from kvbudget_fake._emulation import default_device, kernels
 from kvbudget_fake._emulation.mode import DeviceNames, with_translation
 from kvbudget_fake._emulation.naming import NpuDevice
 from kvbudget_fake._emulation.session import shown_for
@@ -77,7 +77,7 @@ def _forget_torchs_functions() -> None:
 
 @contextmanager
 def installed() -> Iterator[None]:
-    _never_compile(DeviceNames.__torch_function__)
+    _never_compile(DeviceNames.__torch_function__, kernels.as_kernel(print))  # All share its code.
     _skip_this_package()
     utils.common_constant_types.add(NpuDevice)
     compile_graph = output_graph.OutputGraph.call_user_compiler
