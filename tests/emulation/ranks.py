@@ -144,6 +144,7 @@ def check_tensor_parallelism():
     attend = torch.nn.functional.scaled_dot_product_attention
     output = attend(heads, heads, heads).redistribute(placements=[Replicate()]).to_local()
     torch.testing.assert_close(output.cpu(), attend(*[host_heads] * 3))
+    torch.testing.assert_close(heads, heads.clone())
     assert torch.nn.init.normal_(heads).device.type == KIND
 
 

@@ -22,7 +22,7 @@ from kvbudget_fake._emulation.layouts import META, Layout, infer
 from kvbudget_fake._emulation.operators import describe
 from kvbudget_fake._emulation.reading import host_values, require_values
 from kvbudget_fake._emulation.session import current_emulation, session_of
-from kvbudget_fake._emulation.tensors import new_tensor, operand, place
+from kvbudget_fake._emulation.tensors import is_plain, new_tensor, operand, place
 
 aten = torch.ops.aten
 Kernel = Callable[..., Any]
@@ -119,6 +119,8 @@ def _item(tensor: torch.Tensor) -> Any:
 def _is_nonzero(tensor: torch.Tensor) -> bool:
     if tensor.numel() != 1:
         return bool(torch.empty(tensor.shape, device=META))  # Raises torch's own error.
+    if not is_plain(tensor):  # A GPU has no kernel for this, so subclasses expect to see ``item``.
+        return bool(tensor.item())
     require_values([operand(tensor)], "a branch on a tensor")
     return bool(_item(tensor))
 
@@ -138,7 +140,6 @@ _SPECIAL: dict[str, Kernel] = {
     "is_set_to": functools.partial(aten.is_set_to.default._op_dk, torch._C.DispatchKey.CPU),
     "copy_": _copy,
     "_local_scalar_dense": _item,
-    "is_nonzero": _is_nonzero,
     "equal": _equal,
     "record_stream": lambda tensor, stream: None,
 }
@@ -171,7 +172,8 @@ def register() -> list[Any]:
         _SPECIAL | composites.KERNELS | attention.KERNELS | batch_norm.KERNELS
     ).items():
         named.impl(name, as_kernel(function), "Lazy")
-    for name, function in (composites.ABOVE_AUTOGRAD | attention.ABOVE_AUTOGRAD).items():
+    early = composites.ABOVE_AUTOGRAD | attention.ABOVE_AUTOGRAD | {"is_nonzero": _is_nonzero}
+    for name, function in early.items():
         for key in "Lazy", "AutogradLazy":
             named.impl(name, as_kernel(function), key)
     for key in sparse.KEYS:
