@@ -22,7 +22,7 @@ from kvbudget_fake._emulation.layouts import META, Layout, infer
 from kvbudget_fake._emulation.operators import describe
 from kvbudget_fake._emulation.reading import host_values, require_values
 from kvbudget_fake._emulation.session import current_emulation, session_of
-from kvbudget_fake._emulation.tensors import new_tensor, operand, place
+from kvbudget_fake._emulation.tensors import is_plain, new_tensor, operand, place
 
 aten = torch.ops.aten
 Kernel = Callable[..., Any]
@@ -119,6 +119,8 @@ def _item(tensor: torch.Tensor) -> Any:
 def _is_nonzero(tensor: torch.Tensor) -> bool:
     if tensor.numel() != 1:
         return bool(torch.empty(tensor.shape, device=META))  # Raises torch's own error.
+    if not is_plain(tensor):  # A GPU has no kernel for this, so subclasses expect to see ``item``.
+        return bool(tensor.item())
     require_values([operand(tensor)], "a branch on a tensor")
     return bool(_item(tensor))
 
@@ -138,13 +140,12 @@ _SPECIAL: dict[str, Kernel] = {
     "is_set_to": functools.partial(aten.is_set_to.default._op_dk, torch._C.DispatchKey.CPU),
     "copy_": _copy,
     "_local_scalar_dense": _item,
-    "is_nonzero": _is_nonzero,
     "equal": _equal,
     "record_stream": lambda tensor, stream: None,
 }
 
 
-def _as_kernel(function: Kernel) -> Kernel:
+def as_kernel(function: Kernel) -> Kernel:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         try:
             with torch._C.DisableTorchFunction():
@@ -162,25 +163,26 @@ def _as_kernel(function: Kernel) -> Kernel:
 def register() -> list[Any]:
     """Register the kernels, once. They stay, so that tensors may outlive their block."""
     everything, named = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-    everything.fallback(_as_kernel(_general), "Lazy")
+    everything.fallback(as_kernel(_general), "Lazy")
     for name in _FUSED_ON_A_GPU:
         packet, _, overload = name.partition(".")
         kernel = functools.partial(_general, getattr(getattr(aten, packet), overload or "default"))
-        named.impl(name, _as_kernel(kernel), "Lazy")
+        named.impl(name, as_kernel(kernel), "Lazy")
     for name, function in (
         _SPECIAL | composites.KERNELS | attention.KERNELS | batch_norm.KERNELS
     ).items():
-        named.impl(name, _as_kernel(function), "Lazy")
-    for name, function in (composites.ABOVE_AUTOGRAD | attention.ABOVE_AUTOGRAD).items():
+        named.impl(name, as_kernel(function), "Lazy")
+    early = composites.ABOVE_AUTOGRAD | attention.ABOVE_AUTOGRAD | {"is_nonzero": _is_nonzero}
+    for name, function in early.items():
         for key in "Lazy", "AutogradLazy":
-            named.impl(name, _as_kernel(function), key)
+            named.impl(name, as_kernel(function), key)
     for key in sparse.KEYS:
-        everything.m.fallback(key, _as_kernel(sparse.launch))  # torch cannot parse its name.
+        everything.m.fallback(key, as_kernel(sparse.launch))  # torch cannot parse its name.
     for name, function in sparse.kernels().items():
-        named.m.impl(name, sparse.KEYS[0], _as_kernel(function))
+        named.m.impl(name, sparse.KEYS[0], as_kernel(function))
     for name, function in sparse.DENSE_KERNELS.items():
-        named.impl(name, _as_kernel(function), "Lazy")
+        named.impl(name, as_kernel(function), "Lazy")
     everything.fallback(torch.library.fallthrough_kernel, autocast.KEY.name)
     for name, function in autocast.kernels().items():
-        named.impl(name, _as_kernel(function), autocast.KEY.name)
+        named.impl(name, as_kernel(function), autocast.KEY.name)
     return [everything, named]
