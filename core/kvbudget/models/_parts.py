@@ -19,7 +19,7 @@ class Split(NamedTuple):
     ``ranks`` share each layer and ``tower_ranks`` the vision tower. Experts are shared by
     ``expert_replicas`` times ``ranks``: whole with ``expert_parallel``, and otherwise each in
     slices. Their inputs and widths are padded to ``expert_tile``, and the vocabulary to
-    ``vocab_multiple``.
+    ``vocab_multiple``. With ``whole_shared_experts``, ranks split those experts' tokens instead.
     """
 
     ranks: int = 1
@@ -28,6 +28,7 @@ class Split(NamedTuple):
     expert_parallel: bool = False
     expert_tile: tuple[int, int] = (1, 1)
     vocab_multiple: int = 1
+    whole_shared_experts: bool = False
 
     def share(self, total: int, what: str) -> int:
         if total % self.ranks:
@@ -270,9 +271,11 @@ class Mlp:
     width: int
     gated: bool = True
     bias: bool = False
+    is_shared_expert: bool = False
 
     def shard(self, hidden: int, split: Split) -> Shard:
-        width = split.share(self.width, "MLP channels")
+        whole = self.is_shared_expert and split.whole_shared_experts
+        width = self.width if whole else split.share(self.width, "MLP channels")
         raised = width * (1 + self.gated)
         return Shard(
             matrices=(

@@ -74,7 +74,7 @@ class Mixture:
             return (experts,)
         name = f"{self.name}.{self.shared_name}".lstrip(".")
         gate = Unsplit(elements=config.size("hidden_size") * self.shared_gate)
-        return experts, Mlp(name=name, width=width, gated=self.gated), gate
+        return experts, Mlp(name=name, width=width, gated=self.gated, is_shared_expert=True), gate
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)

@@ -16,13 +16,15 @@ class ExpertKernel(NamedTuple):
 
     Between batches it ``keeps`` both of the workspaces that Triton's does, one that is cut in two,
     only its output, or nothing. The rest of its work is in temporaries, unless it has its own
-    buffers. There, the second product's inputs have so many ``bits``.
+    buffers. There, the second product's inputs have so many ``bits``. It works on
+    the tokens of all ``replicas``.
     """
 
     name: str
     tile: tuple[int, int] = (1, 1)
     keeps: Literal["both", "one", "output", "nothing", "buffers"] = "both"
     bits: int = 16
+    replicas: int = 1
 
     def running(self, shard: Shard) -> Shard:
         """A part's share, as this kernel would run it."""
@@ -39,9 +41,9 @@ class ExpertKernel(NamedTuple):
             width, outputs = max(width, inputs), max(raised, inputs)
         else:
             outputs = inputs
-        rows = active * width * self.bits // 16, active * outputs
+        rows = self.replicas * active * (width * self.bits // 16 + outputs)
         kept = (inputs,) if self.keeps == "output" else ()
-        return shard._replace(workspaces=kept, temporaries=(*shard.temporaries, *rows))
+        return shard._replace(workspaces=kept, temporaries=(*shard.temporaries, rows))
 
 
 def choose_expert_kernel(

@@ -14,33 +14,18 @@ _WITH_BUFFERS = (
     *("flashinfer_nvlink_one_sided", "flashinfer_nvlink_two_sided", "mooncake_ep", "mori"),
     *("mori_high_throughput", "mori_low_latency", "nixl_ep"),
 )
-_TWO_SIDED = ("flashinfer_all2allv", "flashinfer_nvlink_two_sided")
-_SHARDING_SHARED_EXPERTS = ("glm4_moe", "glm4_moe_lite")
 
 
 def allowances(worker: Worker) -> Iterator[Allowance]:
     settings = worker.settings
     if settings.enable_eplb:
         yield from _balancing(worker)
-    sliced = settings.tensor_parallel_size > 1 and settings.data_parallel_size > 1
-    if sliced and settings.enable_expert_parallel and settings.all2all_backend not in _TWO_SIDED:
-        yield _whole_shared_experts(worker)
     if settings.data_parallel_size == 1 or settings.all2all_backend in _GATHERING:
         return
     if settings.all2all_backend not in _WITH_BUFFERS:
         raise UnsupportedError(f"--all2all-backend {settings.all2all_backend:.60} is not modelled")
     if settings.enable_expert_parallel:
         yield _dispatching(worker)
-
-
-def _whole_shared_experts(worker: Worker) -> Allowance:
-    """A replica's ranks then take turns at its tokens, so each needs all of a shared expert."""
-    request, _, _, features, layers = worker
-    split = features.parallel.split
-    stored = request.reuse(stored_matrices, features.weights, split, layers)
-    share = sum(each.nbytes for each in stored if "shared_expert" in each.matrix.name)
-    whole = features.built.native and features.model.family_name not in _SHARDING_SHARED_EXPERTS
-    return Allowance(None, "weights", share * (split.ranks - 1) * whole)
 
 
 def _dispatching(worker: Worker) -> Allowance:

@@ -147,7 +147,7 @@ def settle(request: Request, release: Release, settings: Settings, files: ModelF
         batch=batch,
         compilation=choose_compilation(model, settings, variables, release),
         kernels=kernels,
-        experts=experts,
+        experts=experts._replace(replicas=parallel.split.expert_replicas),
         sizing=choose_sizing(settings, variables, release),
         pool=pool,
         speculation=speculation,

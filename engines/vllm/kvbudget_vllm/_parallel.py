@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kvbudget import InputError, UnsupportedError
 from kvbudget.models import Attention, Experts, Model, Section, Split
 from kvbudget_vllm._implementations import Built
-from kvbudget_vllm._quirks import tower_quirks
+from kvbudget_vllm._quirks import keeps_shared_experts_whole, tower_quirks
 from kvbudget_vllm._settings import Settings
 from kvbudget_vllm._variables import Variables
 
@@ -49,6 +49,7 @@ def choose_parallel(
         expert_parallel=settings.enable_expert_parallel,
         expert_tile=expert_tile,
         vocab_multiple=_VOCAB_MULTIPLE,
+        whole_shared_experts=keeps_shared_experts_whole(model, settings),
     )
     listed = variables.vllm_pp_layer_partition
     counts = _partition(len(model.layers), settings.pipeline_parallel_size, listed)

@@ -135,6 +135,12 @@ TOWERS = {
     "qwen3_vl": TowerQuirks("Qwen3VL"),
     "qwen3_vl_moe": TowerQuirks("Qwen3VLMoe"),
 }
+_SPLIT_TOKENS = (
+    *("deepseek_v2", "deepseek_v3", "deepseek_v32", "deepseek_v4", "glm_moe_dsa"),
+    *("kimi_k2", "kimi_linear", "llama4_text", "qwen3_5_moe_text", "qwen3_next"),
+)
+_SPLIT_TOKENS_FOR_MEGA_KERNELS = ("deepseek_v4", "kimi_linear", "minimax_m3", "minimax_m3_vl_text")
+_EXCHANGES_OF_WHOLE_BATCHES = ("flashinfer_all2allv", "flashinfer_nvlink_two_sided")
 
 
 def quirks(model: Model) -> Quirks:
@@ -183,3 +189,13 @@ def has_rotary_table(model: Model) -> bool:
     if model.family_name == "granitemoehybrid":
         return model.config.text("position_embedding_type") == "rope"
     return model.family_name != "nemotron_h"
+
+
+def keeps_shared_experts_whole(model: Model, settings: Settings) -> bool:
+    """Beside whole routed experts, a replica's ranks may each take a share of the tokens."""
+    if not (settings.enable_expert_parallel and settings.tensor_parallel_size > 1):
+        return False
+    if "mega" in settings.moe_backend and model.family_name in _SPLIT_TOKENS_FOR_MEGA_KERNELS:
+        return True
+    gathers = settings.all2all_backend in _EXCHANGES_OF_WHOLE_BATCHES
+    return settings.data_parallel_size > 1 and model.family_name in _SPLIT_TOKENS and not gathers

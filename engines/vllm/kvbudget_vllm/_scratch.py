@@ -12,6 +12,7 @@ from kvbudget.models import (
     LatentAttention,
     Mamba2,
     ceil_div,
+    round_up,
 )
 from kvbudget_vllm._dtypes import ELEMENT_BYTES
 from kvbudget_vllm._features import Features
@@ -24,6 +25,7 @@ _MOST_CONTEXT_TOKENS = 64 * 1024
 _INDEXER_LOGITS_BYTES, _MOST_DECODE_LOGITS_BYTES = 512 * MiB, 2048 * MiB
 _GATHERED_PROMPTS = 4
 _MAMBA_CHUNK, _DELTA_CHUNK = 128, 64
+_FLASHMLA_HEADS = 64  # It pads a rank's heads to a multiple of this.
 _INDEXED_BLOCK = 128
 _FLASH_SPLITS = 32
 
@@ -56,17 +58,15 @@ def _of_part(features: Features, part: object, prompts: int) -> Scratch:
     if isinstance(part, CompressedAttention):
         rows = features.context.length // part.stride * (part.stride > 1) + part.window + tokens
         gathered = _GATHERED_PROMPTS * rows * part.value_dim * features.dtypes.element_bytes
-        # FlashMLA pads queries and outputs to 64 heads.
-        heads = 64 if any("flashmla" in name for name in features.kernels.names) else 0
-        padded = max(0, heads - part.heads // ranks) * part.value_dim * column
-        return Scratch(
-            gathered + tokens * (part.top_k + part.window) * _INDEX_BYTES, 0, (padded,) * 2
-        )
+        chosen = tokens * (part.top_k + part.window) * _INDEX_BYTES
+        return Scratch(gathered + chosen, warmed=_absorbed(features, part, prompts))
+    if isinstance(part, LatentAttention) and part.top_k:
+        return Scratch(warmed=_absorbed(features, part, prompts))
     if isinstance(part, LatentAttention) and cuda_major(features.card) not in (9, None):
         # Hopper's kernels decode a short prompt; others also build its context's keys and output.
         row = part.heads // ranks * (2 * part.nope_dim + part.rope_dim + 2 * part.value_dim)
         nbytes = context_tokens(features) * row * features.dtypes.element_bytes
-        return Scratch(context=0 if part.top_k else nbytes)
+        return Scratch(context=nbytes)
     if isinstance(part, Mamba2):  # Every chunk has a state before and after it is passed on.
         chunks = tokens // _MAMBA_CHUNK + prompts
         states = chunks * part.heads // ranks * part.head_dim * part.state_size
@@ -79,6 +79,20 @@ def _of_part(features: Features, part: object, prompts: int) -> Scratch:
     if isinstance(part, GatedDeltaNet):
         return _delta_net(features, part, prompts)
     return Scratch()
+
+
+def _absorbed(features: Features, part: LatentAttention, prompts: int) -> tuple[int, ...]:
+    """Sparse kernels take queries and give outputs as wide as the latent, beside the logits."""
+    heads = part.heads // features.parallel.split.ranks
+    if any("flashmla" in name for name in features.kernels.names):
+        heads = round_up(heads, _FLASHMLA_HEADS)
+    elif isinstance(part, CompressedAttention):  # Its own are that wide already.
+        heads = 0
+    width = heads * (part.latent_rank + part.rope_dim)
+    nbytes = features.batch.tokens * width * features.dtypes.element_bytes
+    indexers = (each for each in features.model.parts if isinstance(each, Indexer))
+    logits = max((_decode_logits(features, each, prompts) for each in indexers), default=0)
+    return nbytes, nbytes, logits
 
 
 def _indexer(features: Features, part: Indexer) -> Scratch:
@@ -108,7 +122,10 @@ def _delta_net(features: Features, part: GatedDeltaNet, prompts: int) -> Scratch
         return Scratch(warmed=(column,) * 4)
     # Triton's kernels keep a state for each chunk, in the model's dtype.
     chunks = features.batch.tokens // _DELTA_CHUNK + prompts
-    return Scratch(warmed=(chunks * state // 2, *[prompts * state] * 2, *[column] * 12))
+    return Scratch(
+        warmed=(chunks * state // 2, *[prompts * state] * 2, *[column] * 16),
+        stranded=8 * column * (prompts > 2),
+    )
 
 
 def late_buffers(features: Features) -> Iterator[int]:

@@ -199,7 +199,11 @@ class _Rank:
                     self._device,
                     *(width * self._column_bytes for width in shard.temporaries),
                     shard.context_width * work.context_tokens * work.element_bytes,
-                    *(scratch if shard.caches and not shard.context_width else ()),
+                    *(
+                        scratch
+                        if shard.caches and not shard.context_width * work.context_tokens
+                        else ()
+                    ),
                     self._hidden_bytes,
                 )
 
