@@ -84,7 +84,9 @@ def _of_part(features: Features, part: object, prompts: int) -> Scratch:
 def _absorbed(features: Features, part: LatentAttention, prompts: int) -> tuple[int, ...]:
     """Sparse kernels take queries and give outputs as wide as the latent, beside the logits."""
     heads = part.heads // features.parallel.split.ranks
-    if any("flashmla" in name for name in features.kernels.names):
+    if "flashmla_sparse" in features.kernels.names and features.dtypes.quantized_cache:
+        heads = 0  # They are then in its workspace, or are made for a few tokens at a time.
+    elif any("flashmla" in name for name in features.kernels.names):
         heads = round_up(heads, _FLASHMLA_HEADS)
     elif isinstance(part, CompressedAttention):  # Its own are that wide already.
         heads = 0
