@@ -8,7 +8,9 @@ import attrs
 from kvbudget import InputError, UnsupportedError
 from kvbudget.models import (
     Attention,
+    CompressedAttention,
     GatedDeltaNet,
+    Indexer,
     LatentAttention,
     Mamba2,
     Model,
@@ -63,6 +65,7 @@ class Built(NamedTuple):
     spare_embedding: bool
     spare_head: bool
     spare_tower: bool
+    native: bool
 
 
 def as_configured(files: ModelFiles, implementations: Implementations) -> Built:
@@ -70,7 +73,9 @@ def as_configured(files: ModelFiles, implementations: Implementations) -> Built:
     model = read_model(files.config)
     family, own = model.family_name, quirks(model)
     registered = _is_registered(model)
-    native = registered and family not in implementations.generic
+    # A Mistral config that lists its layers becomes Ministral's, but keeps its class.
+    by_class = "mistral" if model.architecture == "MistralForCausalLM" else family
+    native = registered and by_class not in implementations.generic
     if not (registered or implementations.any_name or model.architecture == own.transformers_name):
         raise InputError(
             f"neither this release nor transformers has a class {model.architecture!r:.60}; "
@@ -90,7 +95,12 @@ def as_configured(files: ModelFiles, implementations: Implementations) -> Built:
     spare_head = native and family in implementations.spare_heads
     spare_embedding = spare_head or (native and family in implementations.spare_embeddings)
     return Built(
-        model, tuple(changes.items()), spare_embedding, spare_head, implementations.spare_towers
+        model,
+        tuple(changes.items()),
+        spare_embedding,
+        spare_head,
+        implementations.spare_towers,
+        native,
     )
 
 
@@ -165,6 +175,10 @@ def as_served(files: ModelFiles, built: Built, windows: bool, tower: bool, laten
         unwindowed = read_model(files.config, dict(built.changes) | {"sliding_window": None})
         model = attrs.evolve(unwindowed, tower=model.tower)
     if not latent and model.has(LatentAttention):
+        if any(map(model.has, (Indexer, CompressedAttention, GatedDeltaNet))):
+            raise UnsupportedError(
+                f"VLLM_MLA_DISABLE is not modelled for {model.family_name}; unset it"
+            )
         model = _with_whole_heads(model)
     if not tower:
         return attrs.evolve(model, tower=None)

@@ -45,6 +45,9 @@ class Release:
     implementations: Implementations
     # None where a fork's methods are not known, and so not checked.
     quantizations: Mapping[str, Method] | None
+    # Whether FlashInfer runs unquantized experts on Hopper, rather than Triton.
+    fuses_hopper_experts: bool = False
+    copies_latent_weights: bool = False
     yarn_extends_context: bool
     # A card's batched tokens and sequences, for the server or offline.
     batch_defaults: Callable[[Card, bool], tuple[int, int]]
@@ -58,6 +61,11 @@ class Release:
     charges_compile_peak: bool = True
     # The families whose graphs it captures in pieces without compiling them.
     uncompiled_families: frozenset[str] = frozenset()
+
+    # Whether data-centre Blackwell has graphs of its own sizes, for large prefills too.
+    captures_prefills: bool = False
+    # Whether a step of its warm-up has a prompt in every sequence.
+    spreads_prompts: bool = False
 
     utilization: float
     # Sizes the cache after the profile run. An extensible cache is sized after warm-up instead.
@@ -79,11 +87,21 @@ class Release:
     block_size_is_forced: bool = False
     window_blocks_divide: bool = False
     quantized_cache: bool = True
-    # Whether a card's prefill kernel saves a gated delta net's state inside a chunk; None where
-    # recurrent layers follow rules that are not modelled.
-    checkpoints_delta_nets: Callable[[Card, GatedDeltaNet], bool] | None
+    # The parts of layers for which it has rules of its own, that are not modelled.
+    unmodelled_parts: Mapping[type, str] = attrs.field(factory=dict)
+    # Whether a card's prefill kernel saves a gated delta net's state inside a chunk.
+    checkpoints_delta_nets: Callable[[Card, GatedDeltaNet], bool]
+    # Whether it plans recurrent layers as vllm-ascend 0.23 does: the state fills the keys' half of
+    # a page, the convolution's is added to the page, and prefixes are cached only if asked.
+    states_fill_keys: bool = False
     # Whether a stage with no attention layer still gets the block size that recurrent layers need.
     aligns_all_stages: bool
+    # Whether a draft has its own rules: for its windows, and for its pages beside recurrent layers.
+    drafts_apart: bool = False
+    # Whether the profile run reserves the buffers in which verified logits are filtered.
+    reserves_filter_buffers: bool = False
+    # Whether a recurrent layer keeps one more state under decode context parallelism.
+    holds_dealt_states: bool = False
 
     def on(self, card: Card) -> "Release":
         return _varied(self, card.platform, card.architecture)
