@@ -25,6 +25,7 @@ from kvbudget.planning.emulated._contract import Runner
 
 _FINISHED = "kvbudget-finished"
 _ONLY_WHEELS = "--only-binary=:all:"  # Building an engine needs its vendor's toolkit.
+_REASON = re.compile(r"(?i:error)(?!: Resolution)|The user requested|\S+ \S+ depends on")
 _STEP = re.compile(r"Collecting ([\w.-]+)|(Installing) collected")
 
 
@@ -166,9 +167,9 @@ def _pip(python: str, *arguments: str) -> Iterator[str]:
             os.killpg(process.pid, signal.SIGKILL)
             raise
     if process.returncode:
-        errors = [line[:300] for line in last if line.lower().startswith("error")] or [*last][-1:]
+        errors = [line[:300] for line in last if _REASON.match(line)] or [*last][-1:]
         raise UnsupportedError(
-            f"pip failed under Python {sys.version.split()[0]}: {' '.join(errors[-3:])}; check "
+            f"pip failed under Python {sys.version.split()[0]}: {'; '.join(errors[-4:])}; check "
             "pip's settings for your index, or install the engine yourself and give --python"
         )
 

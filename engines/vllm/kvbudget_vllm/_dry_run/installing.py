@@ -38,8 +38,12 @@ def ascend_bytes(release: str) -> int:
 def install_vllm(installer: Installer, release: str) -> None:
     installer.install(f"vllm=={release}", alone=True)
     wanted = _without(installer.requirements_of("vllm"), _UNUSED)
+    vision = wanted.pop("torchvision", [])
     # Three equals signs refuse a local version, such as a CPU build.
     installer.install(*(re.sub(r"^torch==", "torch===", line) for line in _lines(wanted)))
+    # It only prepares images, so an earlier patch serves where an index or a constraint needs one.
+    for line in vision:
+        installer.install(re.sub(r"==(\d+\.\d+)(\.\d+)", r">=\1,<=\1\2", line), alone=True)
 
 
 def install_ascend(installer: Installer, release: str) -> None:

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from kvbudget.planning.emulated import Simulation
+from kvbudget.planning.emulated import Remark, Simulation
 from kvbudget_fake._driver.ledger import round_up
 
 _ALIGNMENT = 128
 _TMA_BYTES = 16
+_MOST_SCALE_ROWS_PER_TOKEN = 16  # A block of 8 tokens is padded to 128 rows.
 _SETTERS = """
     init shutdown _ensure_jit set_block_size_multiple_of set_ignore_compile_dims set_num_sms
     set_mk_alignment_for_contiguous_layout set_pdl set_tc_util use_deterministic_algorithms
@@ -60,6 +61,48 @@ _RULES: dict[str, Callable[[Any], Any]] = {
 }
 
 
+def _mega_moe_buffer(
+    ranks: int,
+    experts: int,
+    tokens: int,
+    top_k: int,
+    hidden: int,
+    width: int,
+    mma_type: str,
+    activation: str,
+    shared: int = 0,
+) -> tuple[int, Callable[[torch.Tensor], tuple[Any, ...]]]:
+    """It holds a batch's inputs, a ring of routed rows, and each row's result in 16 bits.
+
+    Compiled code chooses the ring's length, which is taken for one batch's rows.
+    """
+    dtype = torch.bfloat16 if mma_type.startswith("bf16") else torch.float8_e4m3fn
+    scale_rows = _MOST_SCALE_ROWS_PER_TOKEN * tokens
+    values = tokens * (1 + top_k) * (hidden + width) * dtype.itemsize
+    results = 2 * tokens * (top_k + bool(shared)) * hidden
+
+    def inputs(buffer: torch.Tensor) -> tuple[Any, ...]:
+        def view(rows: int, columns: int, kind: torch.dtype) -> torch.Tensor:
+            return buffer[: rows * columns * kind.itemsize].view(kind).view(rows, columns)
+
+        states, words = view(tokens, hidden, dtype), hidden // _ALIGNMENT
+        routing = view(tokens, top_k, torch.int64), view(tokens, top_k, torch.float32)
+        for_shared = states, view(words, scale_rows, torch.int32).T
+        return states, view(tokens, words, torch.int32), *routing, *for_shared, *[None] * 6
+
+    return values + values // 32 + results, inputs
+
+
 def install(simulation: Simulation) -> None:
+    def size_mega_moe(*args: Any) -> Any:
+        simulation.remark(Remark("workspace", "deep_gemm.mega_moe"))
+        return _mega_moe_buffer(*args)
+
+    def replace_sizing(module: Any) -> None:
+        module.get_symm_buffer_size_for_mega_moe = size_mega_moe
+        module.get_block_m_for_mega_moe = lambda *_: _ALIGNMENT
+
+    for package in "deep_gemm", "vllm.third_party.deep_gemm":
+        simulation.on_import(f"{package}._C", replace_sizing)
     for name, rule in _RULES.items():
         simulation.add_rule(f"deep_gemm::{name}", rule)
