@@ -242,7 +242,7 @@ def built_in_dspark(target: Model, quantization: Quantization | None) -> Draft:
 
 
 def _renumbered(target: Quantization, first_layer: int, prefix: str) -> Quantization:
-    fields = {field.name: getattr(target, field.name) for field in attrs.fields(Quantization)}
+    fields = attrs.asdict(target, recurse=False, filter=lambda field, _: field.init)
     return _Renumbered(**fields, target=target, first_layer=first_layer, prefix=prefix)
 
 

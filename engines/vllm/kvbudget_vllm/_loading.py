@@ -46,7 +46,10 @@ def allocations(features: "Features", layers: range, parameters: Sequence[int]) 
     sizes = as_allocated([*parameters, *_buffers(features, layers)], features.card)
     if features.card.platform not in ("cuda", "rocm"):
         return tuple(sizes)
-    table = features.model.rotary_elements * _FLOAT32_BYTES * _keeps_angles(features)
+    # Of several tables, the widest leaves the segments that matter.
+    widths = {part.head_dim for part in features.model.parts if isinstance(part, Attention)} or {1}
+    table = features.model.rotary_elements * max(widths) // sum(widths)
+    table *= _FLOAT32_BYTES * _keeps_angles(features)
     freed = [size for size in (*[table // 2] * 3, table) if size >= _UNSPLIT_BYTES]
     for place, size in enumerate(parameters if freed else ()):
         near = [each for each in freed if 0 <= each - size < _MOST_SPARE_BYTES]
