@@ -17,7 +17,8 @@ from kvbudget_vllm._startup import Work
 _TOKEN_ID_BYTES = 4
 # Top-k and top-p keep a float32 for every 16 and every 256 logits of a row, and some histograms.
 _MOST_FILTERED_ROWS, _FILTER_ROW_BYTES = 4096, 50 * 1024
-_MOST_GRAPH_SEQUENCES = 512
+# The fixed part is fitted to dry runs.
+_MOST_GRAPH_SEQUENCES, _GRAPH_POOL_BYTES = 512, 192 * MiB
 
 
 def allowances(worker: Worker) -> Iterator[Allowance]:
@@ -50,6 +51,7 @@ def allowances(worker: Worker) -> Iterator[Allowance]:
         yield Allowance(None, "weights", rows * features.model.vocab * element)
         if features.compilation.captures:  # The draft's graphs also score and choose its tokens.
             pool = min(batch.sequences, _MOST_GRAPH_SEQUENCES) * features.model.vocab * 8
+            pool += _GRAPH_POOL_BYTES
             yield Allowance(None, "graphs", pool, pool // 2, pool + 256 * MiB)
 
 
