@@ -76,8 +76,14 @@ class Quantization:
     cache_scales_per_head: bool = False
     anonymous: bool = False
     unknown: str | None = None
+    _found: dict[tuple[int | None, str], Format | None] = attrs.field(init=False, factory=dict)
 
     def format_of(self, layer: int | None, name: str) -> Format | None:
+        if (layer, name) not in self._found:
+            self._found[layer, name] = self._match(layer, name)
+        return self._found[layer, name]
+
+    def _match(self, layer: int | None, name: str) -> Format | None:
         for modules, chosen in self.rules:
             if modules.holds(layer, name):
                 return chosen
@@ -107,7 +113,13 @@ def _with_fp4_experts(config: Config, own: Config) -> Quantization:
     skipped = Modules(own.items("modules_to_not_convert") + own.items("ignored_layers")), None
     # Checkpoints of both kinds have been published without the field.
     unknown = None if dtype else "DeepSeek V4's (no 'expert_dtype')"
-    return Quantization(name="fp8", default=tiled, rules=(skipped, experts), unknown=unknown)
+    return Quantization(
+        name="fp8",
+        method="deepseek-v4-fp8",
+        default=tiled,
+        rules=(skipped, experts),
+        unknown=unknown,
+    )
 
 
 def read_quantization(config: Config) -> Quantization | None:

@@ -3,7 +3,7 @@
 import attrs
 
 from kvbudget import GiB, MiB
-from kvbudget.models import GatedDeltaNet, Mamba2, Model
+from kvbudget.models import DeltaAttention, GatedDeltaNet, Indexer, LatentAttention, Mamba2, Model
 from kvbudget.planning import Figure
 from kvbudget.planning.toolkit import around, known
 from kvbudget_vllm._features import Features
@@ -12,23 +12,30 @@ from kvbudget_vllm._tensors import Logits
 _USUAL_HCCL_MIB = 200
 
 
-def weights(features: Features, nbytes: int, padding_bytes: int) -> Figure:
-    """``padding_bytes`` is what the experts' kernel may add by working on whole tiles."""
+def weights(features: Features, nbytes: int, unpadded_bytes: int, padding_bytes: int) -> Figure:
+    """Other expert kernels would take ``unpadded_bytes`` less, or ``padding_bytes`` more."""
     source, split = features.weights, features.parallel.split
     tower = source.model.tower
     # Headers give a tower's size, but not which of its tensors every rank holds whole.
     counted_whole = source.checkpoint and split.tower_ranks == 1
     error = 0 if tower is None or counted_whole else tower.elements // 5
     if source.quantization:  # Kernels repack weights and scales as they load them.
-        return around(nbytes, error + 0.005 * nbytes, error + 0.02 * nbytes + padding_bytes)
-    if error or padding_bytes:
-        return around(nbytes, error, error + padding_bytes)
+        return around(
+            nbytes, error + 0.005 * nbytes + unpadded_bytes, error + 0.02 * nbytes + padding_bytes
+        )
+    # Workspaces and copies that are made with these layers count too.
+    unsure = (Indexer, DeltaAttention)
+    on_ascend = (GatedDeltaNet, LatentAttention) * (features.card.platform == "ascend")
+    if any(map(source.model.has, (*unsure, *on_ascend))):
+        error += nbytes // 200
+    if error or padding_bytes or unpadded_bytes:
+        return around(nbytes, error + unpadded_bytes, error + padding_bytes)
     return known(nbytes, "exact")
 
 
 def transient(model: Model, nbytes: int) -> Figure:
     """Kernels' scratch memory is not played, and the start-up logs cover dense text models."""
-    if model.tower or model.has(GatedDeltaNet) or model.has(Mamba2):
+    if model.tower or any(map(model.has, (GatedDeltaNet, Indexer, Mamba2))):
         return around(nbytes, 0.5 * nbytes, 0.5 * nbytes + GiB / 2)
     return around(nbytes, 0.2 * nbytes, 0.15 * nbytes + 128 * MiB)
 

@@ -10,11 +10,13 @@ from kvbudget.planning import Figure
 from kvbudget.planning.toolkit import added, around, estimate_graphs
 from kvbudget_vllm import _scratch
 from kvbudget_vllm._features import Features
-from kvbudget_vllm._hardware import assumed_capability, cuda_major
+from kvbudget_vllm._hardware import blas_workspace_bytes, cuda_major
 from kvbudget_vllm._release import Release
 from kvbudget_vllm._startup import Work
 
 _LARGEST_GRAPH = 512
+_COMPILED_HIDDEN_STATES = 12  # What a gated MLP keeps alive.
+_DECODE_WRAPPER_BYTES = 8 * MiB  # FlashInfer's own decode kernel has one for each size of graph.
 _SEGMENT_BYTES = 20 * MiB
 # The sizes of data-centre Blackwell's own graphs, of tokens to prefill and of requests to decode.
 _PREFILL_SIZES = (
@@ -51,15 +53,21 @@ def estimate_graph_memory(features: Features, release: Release, work: Work, laye
 
 
 def _pool(features: Features, work: Work, sizes: _Sizes) -> Figure:
-    """It holds the largest graph's temporaries. cuBLAS takes a workspace for the capture's stream."""
+    """It holds the largest graph's temporaries, and cuBLAS's workspace for their stream."""
     widest = max(sum(shard.temporaries) for shard in work.shards)
-    row_bytes = (4 * work.hidden * work.streams + widest) * work.element_bytes
+    row_bytes = ((4 * work.streams + work.kept_states) * work.hidden + widest) * work.element_bytes
     requests, tokens = max(sizes.whole, default=0), max(sizes.pieces, default=0)
-    # Compiled pieces reuse their buffers, by how much is not known.
-    rows = requests if work.compiles and requests else max(requests, tokens)
-    blas = (32 if assumed_capability(features.card) >= (9, 0) else 8) * MiB
+    if requests and features.speculation:
+        requests = min(features.decode_rows, max(tokens, _LARGEST_GRAPH))
+    rows = max(requests, min(tokens, _LARGEST_GRAPH) if work.compiles else tokens)
+    blas = blas_workspace_bytes(features.card)
     nbytes = blas + _SEGMENT_BYTES + rows * row_bytes + _scratch.in_graphs(features, requests)
-    return around(nbytes, nbytes / 2, nbytes / 2 + max(0, tokens - rows) * row_bytes)
+    if work.compiles:
+        larger = max(0, tokens - _LARGEST_GRAPH)
+        nbytes += larger * _COMPILED_HIDDEN_STATES * work.hidden * work.element_bytes
+    if "flashinfer" in features.kernels.names and cuda_major(features.card) == 8:
+        nbytes += len(sizes.whole) * _DECODE_WRAPPER_BYTES
+    return around(nbytes, nbytes / 2, nbytes / 2)
 
 
 def _capture_sizes(features: Features, release: Release) -> _Sizes:

@@ -1,7 +1,6 @@
 """What attention and recurrent kernels take beside a layer's own temporaries. Sizes are bytes."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from kvbudget import MiB
 from kvbudget.models import (
@@ -13,29 +12,20 @@ from kvbudget.models import (
     LatentAttention,
     Mamba2,
     ceil_div,
-    round_up,
 )
+from kvbudget_vllm._dtypes import ELEMENT_BYTES
 from kvbudget_vllm._features import Features
 from kvbudget_vllm._hardware import cuda_major
-from kvbudget_vllm._loading import contexts_gathered
+from kvbudget_vllm._loading import contexts_gathered, shared_workspace
+from kvbudget_vllm._startup import Scratch
 
 _FLOAT32_BYTES = _INDEX_BYTES = 4
 _MOST_CONTEXT_TOKENS = 64 * 1024
 _INDEXER_LOGITS_BYTES, _MOST_DECODE_LOGITS_BYTES = 512 * MiB, 2048 * MiB
 _GATHERED_PROMPTS = 4
 _MAMBA_CHUNK, _DELTA_CHUNK = 128, 64
+_INDEXED_BLOCK = 128
 _FLASH_SPLITS = 32
-
-
-class Scratch(NamedTuple):
-    """Kernels share one ``workspace`` with the experts, which grows to the largest request.
-
-    The profile run takes ``profiled`` for a moment, and the warm-up each of ``warmed`` together.
-    """
-
-    workspace: int = 0
-    profiled: int = 0
-    warmed: tuple[int, ...] = ()
 
 
 def context_tokens(features: Features) -> int:
@@ -52,36 +42,53 @@ def scratch(features: Features, *, spreads_prompts: bool) -> Scratch:
         max(one.workspace for one in each),
         max(one.profiled for one in each),
         max((one.warmed for one in each), key=sum),
+        max(one.stranded for one in each),
+        max(one.context for one in each),
+        shared_workspace(features),
     )
 
 
 def _of_part(features: Features, part: object, prompts: int) -> Scratch:
     tokens, ranks = features.batch.tokens, features.parallel.split.ranks
     column = tokens * features.dtypes.element_bytes
-    if isinstance(part, Indexer) and part.query_rank:
+    if isinstance(part, Indexer) and part.query_rank and features.card.platform != "ascend":
         return _indexer(features, part)
     if isinstance(part, CompressedAttention):
         rows = features.context.length // part.stride * (part.stride > 1) + part.window + tokens
         gathered = _GATHERED_PROMPTS * rows * part.value_dim * features.dtypes.element_bytes
-        padded = round_up(part.heads // ranks, 64) * part.value_dim * column
+        # FlashMLA pads queries and outputs to 64 heads.
+        heads = 64 if any("flashmla" in name for name in features.kernels.names) else 0
+        padded = max(0, heads - part.heads // ranks) * part.value_dim * column
         return Scratch(
             gathered + tokens * (part.top_k + part.window) * _INDEX_BYTES, 0, (padded,) * 2
         )
+    if isinstance(part, LatentAttention) and cuda_major(features.card) not in (9, None):
+        # Hopper's kernels decode a short prompt; others also build its context's keys and output.
+        row = part.heads // ranks * (2 * part.nope_dim + part.rope_dim + 2 * part.value_dim)
+        nbytes = context_tokens(features) * row * features.dtypes.element_bytes
+        return Scratch(context=0 if part.top_k else nbytes)
     if isinstance(part, Mamba2):  # Every chunk has a state before and after it is passed on.
-        state = part.heads // ranks * part.head_dim * part.state_size * _FLOAT32_BYTES
-        states = (tokens // _MAMBA_CHUNK + prompts) * state
-        return Scratch(warmed=(states,) * (2 + (prompts > 2)))
+        chunks = tokens // _MAMBA_CHUNK + prompts
+        states = chunks * part.heads // ranks * part.head_dim * part.state_size
+        passed = states * ELEMENT_BYTES[features.dtypes.state]
+        return Scratch(warmed=(states * _FLOAT32_BYTES, passed), stranded=passed)
+    if isinstance(part, Attention) and part.top_k and cuda_major(features.card) == 10:
+        # Each of the chosen blocks gives an output of its own, which are then combined.
+        width = part.heads // ranks * part.value_dim
+        return Scratch(warmed=(part.top_k // _INDEXED_BLOCK * width * column,))
     if isinstance(part, GatedDeltaNet):
         return _delta_net(features, part, prompts)
     return Scratch()
 
 
 def _indexer(features: Features, part: Indexer) -> Scratch:
-    """It gathers the keys of a prefill's contexts, and scores a decode batch against the longest."""
+    """It gathers a prefill's keys, and scores a decode batch against the longest context."""
     length = features.context.length
     contexts = 8 * contexts_gathered(length)
-    logits = _decode_logits(features, part, features.batch.sequences)
+    logits = _decode_logits(features, part, features.decode_rows)
     keys = contexts * length // part.stride * (part.head_dim + _FLOAT32_BYTES)
+    if features.card.platform == "rocm":
+        return Scratch(max(keys, logits), _INDEXER_LOGITS_BYTES)
     return Scratch(keys, max(_INDEXER_LOGITS_BYTES, logits))
 
 
@@ -98,7 +105,7 @@ def _delta_net(features: Features, part: GatedDeltaNet, prompts: int) -> Scratch
     if isinstance(part, DeltaAttention) and fused and part.full_rank_gate:
         return Scratch(warmed=(prompts * state, *[column] * 7))
     if fused and not isinstance(part, DeltaAttention):
-        return Scratch(warmed=(column,) * 2)
+        return Scratch(warmed=(column,) * 4)
     # Triton's kernels keep a state for each chunk, in the model's dtype.
     chunks = features.batch.tokens // _DELTA_CHUNK + prompts
     return Scratch(warmed=(chunks * state // 2, *[prompts * state] * 2, *[column] * 12))
@@ -109,17 +116,26 @@ def late_buffers(features: Features) -> Iterator[int]:
     model, length, sequences = features.model, features.context.length, features.batch.sequences
     for group in features.pool.groups:  # A block table is staged in a second one.
         yield 2 * sequences * ceil_div(length, group.block_size) * _INDEX_BYTES
+    if not (features.compilation.captures or features.sizing.extensible):
+        yield features.kernels.workspace_bytes  # Otherwise it counts with the graphs.
     latent = next((part for part in model.parts if isinstance(part, LatentAttention)), None)
+    drafts = bool(features.speculation and features.speculation.draft)
     if latent and not isinstance(latent, CompressedAttention):
         width = latent.latent_rank + latent.rope_dim
         yield (
             context_tokens(features)
             * width
             * features.dtypes.element_bytes
-            * (1 + bool(latent.top_k))
+            * (1 + bool(latent.top_k) + drafts)
         )
-    if model.has(Indexer):
-        yield sequences * ceil_div(length, features.kernels.block_size) * _INDEX_BYTES
+    if model.has(CompressedAttention):  # The most compressed layers list all that they have.
+        yield 2 * features.batch.tokens * ceil_div(length, 128) * _INDEX_BYTES
+    indexer = next((part for part in model.parts if isinstance(part, Indexer)), None)
+    if indexer and not indexer.query_rank and cuda_major(features.card) == 10:
+        heads = max(1, indexer.heads // features.parallel.split.ranks)
+        yield features.batch.tokens * heads * ceil_div(length, _INDEXED_BLOCK) * _FLOAT32_BYTES
+    elif indexer and indexer.query_rank:
+        yield features.decode_rows * ceil_div(length, features.kernels.block_size) * _INDEX_BYTES
 
 
 def in_graphs(features: Features, rows: int) -> int:
@@ -132,7 +148,8 @@ def in_graphs(features: Features, rows: int) -> int:
 def _split_outputs(features: Features, rows: int) -> int:
     """In a graph, FlashAttention 3 splits every row's context in as many parts as it may."""
     names = features.kernels.names
-    if cuda_major(features.card) != 9 or not any("flash_attn" in name for name in names):
+    splits = cuda_major(features.card) == 9 and not features.dtypes.quantized_cache
+    if not (splits and any("flash_attn" in name for name in names)):
         return 0
     widths = [
         part.heads * (part.value_dim if isinstance(part, Attention) else part.latent_rank)

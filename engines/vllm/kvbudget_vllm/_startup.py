@@ -1,5 +1,7 @@
 """Playing one rank's start-up on a fake device, and profiling it as a real one would be."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from kvbudget import (
@@ -27,6 +29,23 @@ class Encoding(NamedTuple):
     ranks: int
 
 
+class Scratch(NamedTuple):
+    """Kernels share one ``workspace`` with the experts, which grows to the largest request.
+    So much of it was ``loaded`` with the weights.
+
+    The profile run takes ``profiled`` for a moment, and the warm-up each of ``warmed`` together.
+    It leaves ``stranded`` reserved in pieces too small for the next layer. A step of its own takes
+    ``context`` to extend a long prompt.
+    """
+
+    workspace: int = 0
+    profiled: int = 0
+    warmed: tuple[int, ...] = ()
+    stranded: int = 0
+    context: int = 0
+    loaded: int = 0
+
+
 class Work(NamedTuple):
     """All that a rank's start-up depends on, and so the key by which its result is reused.
 
@@ -35,7 +54,8 @@ class Work(NamedTuple):
     and ``prompt_logits`` in a warm-up that sizes the cache. ``compiled_embedding_bytes`` is set
     where compiling counts towards the peak. Experts work on ``expert_batches`` replicas' tokens at
     once. With speculation, a draft reads ``kept_states`` of each token, and the warm-up verifies
-    ``verified_rows`` of logits. The residual has ``streams``, and the last three are ``Scratch``'s.
+    ``verified_rows`` of logits. The residual has ``streams``. With
+    ``short_prompts``, prompt logits are not taken over a full batch.
     """
 
     allocator: str | None
@@ -57,9 +77,8 @@ class Work(NamedTuple):
     kept_states: int = 0
     verified_rows: int = 0
     streams: int = 1
-    workspace_bytes: int = 0
-    profiled_bytes: int = 0
-    warmed_bytes: tuple[int, ...] = ()
+    short_prompts: bool = False
+    scratch: Scratch = Scratch()
 
 
 class Startup(NamedTuple):
@@ -135,14 +154,16 @@ class _Rank:
     def _profile_run(self) -> None:
         work, device = self._work, self._device
         columns = max(sum(shard.workspaces) for shard in work.shards) * work.expert_batches
-        device.allocate(max(columns * self._column_bytes, work.workspace_bytes))
+        workspace = max(columns * self._column_bytes, work.scratch.workspace)
+        device.allocate(max(0, workspace - work.scratch.loaded))
         with watch_peaks(device) as warm:
             with held(device, self._encode()):
-                self._batch(work.sampler, (work.profiled_bytes,))
+                self._batch(work.sampler, (work.scratch.profiled,), work.logits)
             if work.warms_up:
                 self._warm_up()
+                spike(device, work.scratch.context)
             if work.warms_up and work.logits and work.verified_rows:
-                with held(device, *[self._hidden_bytes] * (1 + work.kept_states // 2)):
+                with held(device, *[self._hidden_bytes] * (1 + work.kept_states)):
                     _verify(device, work.logits._replace(rows=work.verified_rows))
         if work.compiled_embedding_bytes:
             # Tuning the first compiled kernel runs it on a stand-in for the embedding matrix.
@@ -161,16 +182,13 @@ class _Rank:
         spike(self._device, *[tower.width * column] * 4, raised, raised)
         return tokens * work.hidden * work.element_bytes
 
-    def _batch(
-        self, sampler: Sampler, scratch: tuple[int, ...], prompt_logits: Logits | None = None
-    ) -> None:
+    def _batch(self, sampler: Sampler, scratch: tuple[int, ...], logits: Logits | None) -> None:
         work, device = self._work, self._device
         with held(device, *[self._hidden_bytes] * (1 + work.kept_states)):
             self._forward(scratch)
-            if work.logits:
-                sampler(device, work.logits)
-            if prompt_logits:
-                plain_sampler(device, prompt_logits)
+            spike(device, work.kept_states * self._hidden_bytes)  # They are joined.
+            if logits:
+                sampler(device, logits)
 
     def _forward(self, scratch: tuple[int, ...]) -> None:
         """Besides the hidden states there is a residual, and an unfused norm's output."""
@@ -181,14 +199,26 @@ class _Rank:
                     self._device,
                     *(width * self._column_bytes for width in shard.temporaries),
                     shard.context_width * work.context_tokens * work.element_bytes,
-                    *(scratch if shard.caches else ()),
+                    *(scratch if shard.caches and not shard.context_width else ()),
                     self._hidden_bytes,
                 )
 
     def _warm_up(self) -> None:
-        """The step by which an extensible cache is sized. It samples greedily."""
+        """The steps by which an extensible cache is sized. They sample greedily."""
+        work, device = self._work, self._device
+        logits = work.prompt_logits
+        if logits and work.short_prompts:
+            with self._sizing():
+                plain_sampler(device, logits)
+            logits = work.logits
+        with self._sizing():
+            self._batch(plain_sampler, work.scratch.warmed, logits)
+        self._reserved_growth_bytes += work.scratch.stranded
+
+    @contextmanager
+    def _sizing(self) -> Iterator[None]:
         device = self._device
         device.empty_cache()
         reserved = device.reserved()
-        self._batch(plain_sampler, self._work.warmed_bytes, self._work.prompt_logits)
-        self._reserved_growth_bytes = device.reserved() - reserved
+        yield
+        self._reserved_growth_bytes = max(self._reserved_growth_bytes, device.reserved() - reserved)

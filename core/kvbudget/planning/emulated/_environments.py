@@ -5,11 +5,13 @@ import importlib.metadata
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
+import tempfile
 import venv
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -22,6 +24,7 @@ from kvbudget.planning.emulated._confinement import end_with_parent
 from kvbudget.planning.emulated._contract import Runner
 
 _FINISHED = "kvbudget-finished"
+_ONLY_WHEELS = "--only-binary=:all:"  # Building an engine needs its vendor's toolkit.
 _STEP = re.compile(r"Collecting ([\w.-]+)|(Installing) collected")
 
 
@@ -88,14 +91,16 @@ class Installer:
     def __init__(self, folder: Path, progress: Callable[[str], object]) -> None:
         self._folder, self._progress = folder, progress
 
-    def install(
-        self, *requirements: str, alone: bool = False, variables: Mapping[str, str] | None = None
-    ) -> None:
-        """``alone`` leaves out their dependencies. ``variables`` are for a build from source."""
+    def install(self, *requirements: str, alone: bool = False) -> None:
+        """``alone`` takes their wheels, and leaves out their dependencies."""
         options = ["--no-compile", "--no-warn-conflicts", "--no-warn-script-location"]
-        options += ["--prefer-binary", "--progress-bar=off", *["--no-deps"] * alone]
+        options += [
+            "--prefer-binary",
+            "--progress-bar=off",
+        ]
+        options += ["--no-deps", _ONLY_WHEELS] * alone
         python = str(self._folder / "bin" / "python")
-        for line in _pip(python, "install", *options, *requirements, more=variables):
+        for line in _pip(python, "install", *options, *requirements):
             if step := _STEP.match(line):
                 self._progress(f"download {step[1]}" if step[1] else "unpack")
 
@@ -130,7 +135,7 @@ def _build(folder: Path, release: str, runner: Runner, progress: Callable[[str],
         raise
 
 
-def _pip(python: str, *arguments: str, more: Mapping[str, str] | None = None) -> Iterator[str]:
+def _pip(python: str, *arguments: str) -> Iterator[str]:
     # These would send packages elsewhere, or hide them from pip and the progress from us.
     overridden = {"PIP_USER": "0", "PIP_QUIET": "0", "PIP_REQUIRE_VIRTUALENV": "0"}
     dropped = "PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "PYTHONPATH"
@@ -138,22 +143,27 @@ def _pip(python: str, *arguments: str, more: Mapping[str, str] | None = None) ->
     last: deque[str] = deque(maxlen=200)
     # pip's own --python does the same, but in a second process, which could outlive this one.
     pip = str(importlib.metadata.distribution("pip").locate_file("pip/__pip-runner__.py"))
-    with subprocess.Popen(
-        [python, "-u", pip, *arguments, "--no-input", "--disable-pip-version-check"],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        env=variables | overridden | dict(more or {}),
-        text=True,
-        errors="replace",
-        preexec_fn=end_with_parent,
-    ) as process:
+    # A pip that is killed leaves gigabytes in its temporary folder, so it gets one of ours.
+    with (
+        tempfile.TemporaryDirectory(prefix="kvbudget-") as scratch,
+        subprocess.Popen(
+            [python, "-u", pip, *arguments, "--no-input", "--disable-pip-version-check"],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=variables | overridden | {"TMPDIR": scratch},
+            text=True,
+            errors="replace",
+            preexec_fn=end_with_parent,
+            start_new_session=True,
+        ) as process,
+    ):
         try:
             for line in process.stdout or ():
                 last.append(line.strip())
                 yield line
         except BaseException:
-            process.kill()
+            os.killpg(process.pid, signal.SIGKILL)
             raise
     if process.returncode:
         errors = [line[:300] for line in last if line.lower().startswith("error")] or [*last][-1:]
@@ -179,15 +189,16 @@ def _kept_release(plugin: str, wanted: str | None) -> str | None:
 def _newest_release(runner: Runner, wanted: str | None) -> str:
     if wanted:
         runner.disk_bytes(wanted)
-    listing = "".join(_pip(sys.executable, "index", "versions", "--pre", runner.distribution))
+    question = "index", "versions", "--pre", _ONLY_WHEELS, runner.distribution
+    listing = "".join(_pip(sys.executable, *question))
     line = listing.partition("Available versions:")[2].partition("\n")[0]
     offered: list[str] = re.findall(r"[\w.]+", line)
     if fitting := [each for each in offered if _matches(each, wanted)]:
         return max(fitting, key=_order)
     near = [each for each in offered if _order(each)[:2] == _order(wanted or "")[:2]] or offered
     raise InputError(
-        f"your index has no {runner.distribution} {wanted} for Python {sys.version.split()[0]}; "
-        f"it has {', '.join(near[:6])}"
+        f"your index has no wheel of {runner.distribution} {wanted} for Python "
+        f"{sys.version.split()[0]}; it has {', '.join(near[:6])}"
     )
 
 
