@@ -86,7 +86,7 @@ def vllm(session, release):
 @nox.session
 @nox.parametrize("release", SGLANG_RELEASES, ids=SGLANG_RELEASES)
 def sglang(session, release):
-    """Ask SGLang's own sizing code again. `-- --check` compares instead of writing. Needs 2 GB."""
+    """Ask SGLang's own sizing code again. `-- --check` only compares. Needs 3 GB a release."""
     _install(session, TORCH, *SGLANG_IMPORTS.split())
     _install(session, "--no-deps", f"sglang=={release}", *SGLANG)
     session.run("python", "tools/refresh_sglang_cases.py", *session.posargs)

@@ -40,6 +40,8 @@ def test_the_cases_cover_drafts_groups_stages_and_both_vendors(release):
 @releases
 def test_where_sglang_has_too_little_memory_the_plan_does_not_fit(release, model):
     cases = [case for case in answers(release) if case.get("refused") == "memory"]
+    # SGLang checks this strategy only while it sizes, and the planner does so at once.
+    cases = [case for case in cases if "extra_buffer_lazy" not in case["args"]]
     assert cases
     for case in cases:
         plan = plan_case(release, case, model)
@@ -73,7 +75,8 @@ def test_sglangs_line_of_arguments_is_planned_as_the_flags_that_led_to_it(
 
 
 def test_every_flag_that_is_taken_is_sglangs_with_as_many_values():
-    theirs = own_flags("sglang-1.0") | own_flags("sglang-0.5")
+    older = own_flags("sglang-0.5")
+    theirs = older | own_flags("sglang-1.0")
     flags = choose_engine("sglang").flags
     ours = {*flags.harmless, *(flag(field.name) for field in attrs.fields(flags.settings))}
     # `sglang serve` reads --model-type itself, and earlier releases of 0.5 had the others.
@@ -88,4 +91,5 @@ def test_every_flag_that_is_taken_is_sglangs_with_as_many_values():
         "--stream-output",
     }
     for name in flags.harmless.keys() & theirs.keys():
-        assert flags.harmless[name].nargs == theirs[name], name
+        # A switch that 1.0 has dropped takes an optional value there, only to be refused.
+        assert flags.harmless[name].nargs in (theirs[name], older.get(name, theirs[name])), name

@@ -40,7 +40,8 @@ def estimate_baseline(request: Request, deployment: Deployment) -> Figure:
     """SGLang reads free memory once its communicators are made."""
     card, settings = request.card, deployment.settings
     ranks = settings.tp_size * settings.pp_size
-    context = estimate_context(request, ranks)
+    # Logs show 0.9 to 2.0 GiB for four and eight Hopper cards, which is about two communicators.
+    context = estimate_context(request, ranks, communicators=1 + (ranks > 2))
     if deployment.hardware.amd and ranks > 1:
         peers = _RCCL_PEER_BYTES * (min(ranks, 8) - 1)
         context = added(estimate_context(request, 1), _roughly(peers, 0.4))
