@@ -12,7 +12,6 @@ from tests.sglang.cases import CONFIGS, given_settings
 ABOVE_FIVE_PERCENT = {
     "gptoss-120b-mi355x-tp8",
     "llama4-maverick-fp8-mi300x-tp8",
-    "qwen3-30b-gb10",
     "qwen3-8b-l4-eagle3",
 }
 

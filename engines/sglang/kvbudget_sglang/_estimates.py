@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kvbudget import MiB
+from kvbudget import GiB, MiB
 from kvbudget.models import Model, Split, shards
 from kvbudget.planning import Figure, Request
 from kvbudget.planning.toolkit import (
@@ -20,8 +20,9 @@ from kvbudget_sglang._pools.tokens import uncharged_draft_bytes
 
 # Logs show 1.3 to 3.8 GiB for the communicators of four and eight Instinct cards.
 _RCCL_PEER_BYTES = 480 * MiB
-# On a card that shares the host's memory: the server, the scheduler, the detokenizer, the system.
-_HOST_PROCESSES = 4
+# On a card that shares the host's memory, the system and SGLang's own processes count as in use.
+# Two logs of a GB10 show 9.1 and 10.6 GiB, with the context.
+_HOST_BYTES = 9 * GiB
 _WORKSPACE_BYTES = 384 * MiB
 _LOGIT_BYTES, _INDEX_BYTES = 4, 4
 _RESIDUALS = 3
@@ -46,7 +47,7 @@ def estimate_baseline(request: Request, deployment: Deployment) -> Figure:
         peers = _RCCL_PEER_BYTES * (min(ranks, 8) - 1)
         context = added(estimate_context(request, 1), _roughly(peers, 0.4))
     if card.unified_memory and not request.measured:
-        context = added(context, _roughly(_HOST_PROCESSES * card.overheads.host_bytes, 0.5))
+        context = added(context, _roughly(_HOST_BYTES, 0.5))
     return context
 
 
