@@ -172,6 +172,11 @@ def test_narrow_fp8_experts_need_expert_parallelism(model):
     assert sglang(folder, "h200", tp_size=8, ep_size=8).fits
 
 
+def test_olmo_2_is_refused_on_flashinfer(model):
+    with pytest.raises(InputError, match="flashinfer"):
+        sglang(model("olmo2"), "b200", attention_backend="flashinfer")
+
+
 def test_it_serves_no_ascend_card_and_is_not_the_default():
     with pytest.raises(UnsupportedError, match="does not serve"):
         sglang(QWEN3_8B, "ascend-910b-64gb")

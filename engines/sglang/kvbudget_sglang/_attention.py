@@ -207,6 +207,8 @@ def _check(choice: Choice, backends: set[str]) -> None:
     for backend in sorted(backends):
         if accepted and backend not in accepted:
             raise InputError(f"this model's --attention-backend is one of {', '.join(accepted)}")
+        if backend == "flashinfer" and choice.loaded.architecture == "Olmo2ForCausalLM":
+            raise InputError("SGLang does not run OLMo 2 on flashinfer; drop --attention-backend")
         if backend == "trtllm_mla" and not hardware.blackwell:
             raise InputError("--attention-backend trtllm_mla needs a Blackwell card")
         if backend == "trtllm_mha" and hardware.generation < 9:
