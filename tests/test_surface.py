@@ -79,7 +79,9 @@ def flags():
     for engine in list_engines():
         yield from (f"flag {engine.name.partition('-')[0]} {flag}" for flag in engine.flags.names())
     for command in _COMMANDS:
-        own = options(importlib.import_module(f"kvbudget.cli._{command}").add_arguments)
+        own = options(
+            importlib.import_module(f"kvbudget.cli._{command.replace('-', '_')}").add_arguments
+        )
         yield from (f"flag {command} {flag}" for flag in own)
 
 
