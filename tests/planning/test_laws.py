@@ -106,10 +106,20 @@ def test_the_same_holds_where_the_context_changes_the_profile_run(
 
     first = planned()
     longest = first.cache.largest_model_len
-    assume("is free" not in str(first.problem))
+    assume("utilization" not in str(first.problem))  # The card is too full, whatever the context.
     assume(0 < longest < CONFIGS[name]["max_position_embeddings"])
     assert planned(max_model_len=longest).fits
     assert not planned(max_model_len=longest + 1).fits
+
+
+def test_a_warm_up_that_lacks_room_is_advised_a_lower_utilization(folders):
+    """Pipeline stages make two communicators after the cache has been sized."""
+    flags = {"engine": "vllm-0.33", "tensor_parallel_size": 2, "pipeline_parallel_size": 2}
+    found = plan(folders["llama"], "12GiB", gpu_memory_utilization=0.94, **flags)
+    assert "once the cache has its size" in found.problem
+    ((name, share),) = (advice.args for advice in found.advice)
+    assert name == "--gpu-memory-utilization" and float(share) < 0.94
+    assert plan(folders["llama"], "12GiB", gpu_memory_utilization=float(share), **flags).fits
 
 
 @settings(max_examples=60)
@@ -130,7 +140,8 @@ def test_the_parts_add_up_and_the_blocks_lie_within_the_cache(folders, name, car
     total, requested, context, *inside, headroom = attrs.astuple(found.memory, recurse=False)
     used = sum(figure.bytes for figure in inside)
     assert context.bytes + used + headroom.bytes == total.bytes
-    assert used == requested.bytes if found.engine == "vllm-0.33" else used <= requested.bytes
+    if headroom.bytes >= 0:  # Otherwise the parts include what the warm-up takes after sizing.
+        assert used == requested.bytes if found.engine == "vllm-0.33" else used <= requested.bytes
     assert all(each.low <= each.bytes <= each.high for each in (context, *inside, headroom))
     cheapest = min(stage.block_bytes for stage in found.stages)
     assert found.cache.num_blocks * cheapest <= max(0, found.memory.kv_cache.bytes)

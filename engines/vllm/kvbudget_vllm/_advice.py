@@ -67,10 +67,11 @@ class Adviser:
     def advise(self) -> tuple[Advice, ...]:
         """Single changes first, then a combination if none of them keeps the context."""
         search, memory = self._search, self._outcome.plan.memory
+        sizing = self._outcome.features.sizing
         # Whatever else changes, the engine must first be able to claim its share of the card.
         base: Changes = {}
-        if request_is_free(self._outcome.features.sizing, memory):
-            base = {"gpu_memory_utilization": _highest_percent(memory) / 100}
+        if request_is_free(sizing, memory) or self._warm_up_lacks_room():
+            base = {"gpu_memory_utilization": self._safe_percent() / 100}
             if search.fits(base):
                 return (search.describe(base),)
         options = [each for each in self._options() if each.values and each.name not in base]
@@ -101,6 +102,20 @@ class Adviser:
             return guess
         return bisect.bisect_left(range(1, limit + 1), True, key=too_long)
 
+    def _warm_up_lacks_room(self) -> bool:
+        """A cache sized before the warm-up leaves it only the rest of the card."""
+        plan, _, features, ranks, _ = self._outcome
+        return plan.memory.kv_cache.basis != "given" and spare_bytes(features.sizing, ranks) < 0
+
+    def _safe_percent(self) -> int:
+        """The highest utilization that is free, and that leaves the warm-up what it takes."""
+        plan, _, features, ranks, _ = self._outcome
+        percent = _highest_percent(plan.memory)
+        if not self._warm_up_lacks_room():
+            return percent
+        room = plan.memory.requested.bytes + spare_bytes(features.sizing, ranks)
+        return max(1, min(percent, 100 * room // plan.memory.total.bytes))
+
     def _options(self) -> Iterator[Option]:
         plan, settings, features, ranks, _ = self._outcome
         cache, batch, sizing = plan.cache, features.batch, features.sizing
@@ -116,7 +131,7 @@ class Adviser:
         elif settings.kv_cache_memory_bytes and self._release.reads_cache_bytes:
             yield Option("kv_cache_memory_bytes", [_budget_bytes(self._outcome, blocks)])
         elif not settings.kv_tokens:
-            highest = 100 if sizing.extensible else min(98, _highest_percent(plan.memory))
+            highest = 100 if sizing.extensible else min(98, self._safe_percent())
             percents = range(math.floor(round(sizing.utilization * 100, 6)) + 1, highest + 1)
             yield Option("gpu_memory_utilization", [percent / 100 for percent in percents])
         if not blocks_for_graphs(features):

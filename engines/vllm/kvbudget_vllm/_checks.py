@@ -55,7 +55,10 @@ def cache_has_room(sizing: Sizing, ranks: Sequence[Rank]) -> Problem | None:
     lacking = -spare_bytes(sizing, ranks)
     if lacking <= 0:
         return None
-    return Problem(f"With this cache size, each card needs {format_size(lacking)} more.", lacking)
+    cause = "With this cache size"
+    if ranks[0].memory.kv_cache.basis != "given":
+        cause = f"At a utilization of {sizing.utilization:g}, once the cache has its size"
+    return Problem(f"{cause}, each card needs {format_size(lacking)} more.", lacking)
 
 
 def cache_holds_a_request(
