@@ -221,11 +221,13 @@ def built_in_dspark(target: Model, quantization: Quantization | None) -> Draft:
     config, hidden = target.config, target.hidden
     states = len(config.items("dspark_target_layer_ids"))
     rank = config.size("dspark_markov_rank", 0)
+    count = config.checked_size("num_hidden_layers", config.size("n_mtp_layers", _DSPARK_STAGES))
     added = (
         _Projection(name="main_proj", outputs=hidden, inputs=states * hidden),
+        # A copy of each stage's projection to keys, so that one product makes them all.
+        _Projection(name="context_wkv", outputs=count * config.size("head_dim"), inputs=hidden),
         _Projection(name=None, outputs=2 * target.vocab, inputs=rank),
     )
-    count = config.checked_size("num_hidden_layers", config.size("n_mtp_layers", _DSPARK_STAGES))
     first, *later = _uncompressed(target) * count
     return Draft(
         model=_with_layers(target, [(*first, *added), *later], rotary_elements=0),

@@ -5,7 +5,7 @@ from typing import Literal
 
 from kvbudget import MiB, format_size
 from kvbudget.cards import Card
-from kvbudget.models import Split, Weights, count_weights, shards, vocab_rows
+from kvbudget.models import CompressedAttention, Split, Weights, count_weights, shards, vocab_rows
 from kvbudget.models.drafts import Draft
 from kvbudget_vllm._allowances import Allowance, Worker
 from kvbudget_vllm._features import Features
@@ -70,6 +70,12 @@ def _weights(worker: Worker, speculation: Speculation, draft: Draft) -> Allowanc
     tables = {"output head": (head, draft.own_head), "embedding": (embedding, own_embedding)}
     nbytes += sum(size for size, own in tables.values() if own)
     nbytes += _rotary_bytes(draft, features.context.length, element)
+    if model.has(CompressedAttention) and speculation.method == "dspark":
+        # It has a list of chosen tokens of its own, though it chooses none.
+        chosen = (
+            part.top_k for part in features.model.parts if isinstance(part, CompressedAttention)
+        )
+        nbytes += max(chosen, default=0) * features.batch.tokens * _TOKEN_ID_BYTES
     unknown = {name: size for name, (size, own) in tables.items() if own is None}
     note = f"The draft ({speculation.method}) has {format_size(nbytes)} of the weights."
     if unknown:
