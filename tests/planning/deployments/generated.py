@@ -98,7 +98,6 @@ def _recent():
         ),
         ("glm-5", HOPPER, "-tp 2 --kv-cache-dtype fp8"),
         ("glm-5", BLACKWELL, "-tp 4"),
-        ("glm-5", DESKTOP, "-tp 8"),
         ("deepseek-v3.2", BLACKWELL, "-tp 2 --block-size 128"),
         ("minimax-m3", HOPPER, "-tp 8 --kv-cache-dtype fp8"),
         ("minimax-m3", BLACKWELL, f"-tp 2 --kv-cache-dtype fp8 -ac.indexer_kv_dtype fp8 {text}"),
