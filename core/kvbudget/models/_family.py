@@ -21,7 +21,7 @@ ALIASES = {
 }
 
 
-@attrs.frozen(kw_only=True, eq=False, repr=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False, slots=False)
 class Family:
     """``architecture`` is a pattern for how the family's class names begin.
 

@@ -38,7 +38,7 @@ class Location(NamedTuple):
     weights_format: str = "auto"
 
 
-@attrs.frozen(kw_only=True, eq=False, repr=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False, slots=False)
 class ModelFiles:
     """``side_quantization`` is what a file beside the config says, for a config that is silent."""
 

@@ -49,7 +49,7 @@ _TIED = "tie_word_embeddings"
 _GENERATING = r"(ForCausalLM|LMHeadModel|ForConditionalGeneration|(?<=ChatGLM)Model)"
 
 
-@attrs.frozen(kw_only=True, eq=False, repr=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False, slots=False)
 class Model:
     """A decoder's shapes, before they are split over ranks. Sizes are in elements.
 

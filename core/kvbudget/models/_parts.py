@@ -1,6 +1,7 @@
 """The parts that layers are made of, and the share of each that one rank holds.
 
-Parts compare by identity: a model's many like layers share a few part objects.
+Parts compare by identity: a model's many like layers share a few part objects. They have no
+slots, which would double the time to make each class, and every plan waits for that.
 """
 
 from typing import Literal, NamedTuple, Protocol
@@ -107,7 +108,7 @@ class Part(Protocol):
 Layer = tuple[Part, ...]
 
 
-@attrs.frozen(kw_only=True, eq=False, repr=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False, slots=False)
 class Unsplit:
     """Parameters that every rank holds whole, such as norms."""
 
@@ -117,7 +118,7 @@ class Unsplit:
         return Shard(plain_elements=self.elements)
 
 
-@attrs.frozen(kw_only=True, eq=False, repr=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False, slots=False)
 class Attention:
     """Multi-head, grouped-query or multi-query attention. It is sparse if it has a ``top_k``."""
 
@@ -152,7 +153,7 @@ class Attention:
         )
 
 
-@attrs.frozen(kw_only=True, eq=False, repr=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False, slots=False)
 class LatentAttention:
     """Multi-head latent attention (MLA). Its one latent per token is whole on every rank.
 
@@ -190,7 +191,7 @@ class LatentAttention:
         )
 
 
-@attrs.frozen(kw_only=True, eq=False, repr=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False, slots=False)
 class Mamba2:
     name: str
     heads: int
@@ -216,7 +217,7 @@ class Mamba2:
         )
 
 
-@attrs.frozen(kw_only=True, eq=False, repr=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False, slots=False)
 class GatedDeltaNet:
     key_heads: int
     value_heads: int
@@ -241,7 +242,7 @@ class GatedDeltaNet:
         )
 
 
-@attrs.frozen(kw_only=True, eq=False, repr=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False, slots=False)
 class DeltaAttention(GatedDeltaNet):
     """Kimi's delta net, in which each channel decays at its own rate."""
 
@@ -265,7 +266,7 @@ class DeltaAttention(GatedDeltaNet):
         )
 
 
-@attrs.frozen(kw_only=True, eq=False, repr=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False, slots=False)
 class Mlp:
     name: str = "mlp"
     width: int
@@ -287,7 +288,7 @@ class Mlp:
         )
 
 
-@attrs.frozen(kw_only=True, eq=False, repr=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False, slots=False)
 class Experts:
     """Routed experts and their router. With ``latent``, experts work in a narrower space.
 

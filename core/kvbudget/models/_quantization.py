@@ -58,7 +58,7 @@ _ALGORITHMS = {
 }
 
 
-@attrs.frozen(kw_only=True, eq=False, repr=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False, slots=False)
 class Quantization:
     """The first of ``rules`` that holds a module gives its format; the rest have ``default``.
 

@@ -7,7 +7,7 @@ from kvbudget.models._parts import LatentAttention, Matrix, Shard, Split, TokenC
 _FLOAT32 = 2  # In elements of a 16-bit dtype.
 
 
-@attrs.frozen(kw_only=True, eq=False, repr=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False, slots=False)
 class Indexer:
     """Scores every earlier token against one small key, which each rank caches whole.
 
@@ -37,7 +37,7 @@ class Indexer:
         )
 
 
-@attrs.frozen(kw_only=True, eq=False, repr=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False, slots=False)
 class CompressedAttention(LatentAttention):
     """One vector is both key and value. It is kept for each token of a short ``window``, and for
     every ``stride`` tokens of the whole context if that is above 1.
@@ -87,7 +87,7 @@ def _compressor(hidden: int, width: int, stride: int) -> Shard:
     )
 
 
-@attrs.frozen(kw_only=True, eq=False, repr=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False, slots=False)
 class HyperConnections:
     """The residual is several ``streams``, which float32 weights mix before each block."""
 

@@ -35,7 +35,7 @@ def _enabled(config: Config, switch: bool | str) -> bool:
     return config.flag(switch) if isinstance(switch, str) else switch
 
 
-@attrs.frozen(kw_only=True, eq=False, repr=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False, slots=False)
 class Mixture:
     """Where a family keeps its experts' sizes, and which layers have experts.
 
@@ -77,7 +77,7 @@ class Mixture:
         return experts, Mlp(name=name, width=width, gated=self.gated, is_shared_expert=True), gate
 
 
-@attrs.frozen(kw_only=True, eq=False, repr=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False, slots=False)
 class Transformer:
     """The ways in which such decoders differ. A string in place of a bool names a config field.
 

@@ -55,7 +55,7 @@ def _qwen(config: Config, hidden: int) -> Tower:
     )
 
 
-@attrs.frozen(kw_only=True, eq=False, repr=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False, slots=False)
 class _Encoder:
     """A tower described in the usual fields, with the published model's sizes as defaults."""
 

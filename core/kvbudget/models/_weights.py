@@ -26,7 +26,7 @@ def vocab_rows(model: Model, split: Split) -> int:
     return round_up(round_up(model.vocab, split.vocab_multiple), split.ranks) // split.ranks
 
 
-@attrs.frozen(kw_only=True, eq=False, repr=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False, slots=False)
 class Weights:
     """Sizes a model's sections from its config, and to a checkpoint's sizes where there is one.
 

@@ -189,7 +189,7 @@ def as_served(files: ModelFiles, built: Built, windows: bool, tower: bool, laten
     return model
 
 
-@attrs.frozen(kw_only=True, eq=False, repr=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False, slots=False)
 class _WholeHeads(Attention):
     """Latent attention's weights, with every head cached. Values are padded to the keys' width."""
 

@@ -25,7 +25,7 @@ Refusal = Callable[["Features", Settings], str | None]
 """Why the engine would not start with these features, and what to change; None if it would."""
 
 
-@attrs.frozen(kw_only=True, eq=False, repr=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False, slots=False)
 class Release:
     """One release's defaults and rules."""
 

@@ -42,7 +42,7 @@ class LayerCache:
         return round_up(self.unit_bytes * (tokens // self.stride), self.page_alignment)
 
 
-@attrs.frozen(kw_only=True, eq=False, repr=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False, slots=False)
 class Paging:
     """The engine's choices that shape pages.
 
@@ -62,7 +62,7 @@ class Paging:
     states_fill_keys: bool = False
 
 
-@attrs.frozen(kw_only=True, eq=False, repr=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False, slots=False)
 class Group:
     """Layers that share a block table. ``page_bytes`` maps each cache to its part of a block."""
 

@@ -13,7 +13,7 @@ from kvbudget_vllm._paging.groups import Group, Slot
 NULL_BLOCKS = 1  # The pool never hands out its first block.
 
 
-@attrs.frozen(kw_only=True, eq=False, repr=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False, slots=False)
 class BlockCost:
     """What a block takes on one rank: how many pages of each size its widest group has there.
 
@@ -49,7 +49,7 @@ class BlockCost:
         )
 
 
-@attrs.frozen(kw_only=True, eq=False, repr=False)
+@attrs.frozen(kw_only=True, eq=False, repr=False, slots=False)
 class BlockPool:
     """A model's groups under a scheduler that has ``in_flight_tokens`` of prefill under way.
 
