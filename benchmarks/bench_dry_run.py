@@ -13,7 +13,7 @@ import psutil
 
 from kvbudget.planning.emulated import list_environments
 
-ENGINE, ROUNDS = "vllm-0.36.0", 3
+ENGINE, ROUNDS = "vllm-0.36.0", 2
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",

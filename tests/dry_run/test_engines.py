@@ -101,10 +101,10 @@ def test_refusals_come_with_their_phase(session, model):
 
 def test_a_models_code_runs_only_with_our_own_option(session, model):
     classes = {"AutoConfig": "own.OwnConfig"}
-    folder = model(LLAMA_8B, num_hidden_layers=2, model_type="own", auto_map=classes)
+    folder = model(SMALL, model_type="own", auto_map=classes)
     (folder / "own.py").write_text(
-        "from transformers import LlamaConfig\nprint('its code ran')\n"
-        "class OwnConfig(LlamaConfig):\n    model_type = 'own'\n"
+        "from transformers import Qwen3Config\nprint('its code ran')\n"
+        "class OwnConfig(Qwen3Config):\n    model_type = 'own'\n"
     )
     lines, args = [], [*SHORT, "--enforce-eager", "--trust-remote-code"]
     with pytest.raises(InputError, match="--run-model-code"):
@@ -114,16 +114,22 @@ def test_a_models_code_runs_only_with_our_own_option(session, model):
     assert "its code ran" in "".join(lines)
 
 
-def test_a_connector_dials_no_peer(session, model):
+def test_a_connector_dials_no_peer(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    connector = {"kv_connector": "Dialler", "kv_connector_module_path": "dialler"}
+    flag = "--kv-transfer-config", json.dumps(connector | {"kv_role": "kv_both"})
     with socket.create_server(("127.0.0.1", 0)) as peer:
-        address, port = peer.getsockname()
-        connector = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
-        connector |= {"kv_ip": address, "kv_port": port}
-        args = [*SHORT, "--enforce-eager", "--kv-transfer-config", json.dumps(connector)]
-        result = start(session, model(SMALL), *args)
+        (tmp_path / "dialler.py").write_text(
+            "import socket\n"
+            "from vllm.distributed.kv_transfer.kv_connector.v1 import base\n"
+            "class Dialler(base.KVConnectorBase_V1):\n"
+            "    def __init__(self, vllm_config, role, kv_cache_config=None):\n"
+            f"        socket.create_connection({peer.getsockname()})\n"
+        )
+        result = start(None, model(SMALL), *SHORT, "--enforce-eager", *flag)
         assert select.select([peer], [], [], 0)[0] == []
-    assert result.fits
-    assert any("NixlConnector was not started" in each.text for each in result.assumptions)
+    assert result.fits, result.problem
+    assert any("Dialler was not started" in each.text for each in result.assumptions)
 
 
 def test_the_example_worker_starts(model, monkeypatch):

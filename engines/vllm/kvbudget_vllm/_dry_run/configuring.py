@@ -15,6 +15,8 @@ from kvbudget import GiB, InputError
 from kvbudget.planning import Assumption
 from kvbudget.planning.emulated import Failure, Host, Job
 from kvbudget_vllm._dry_run.failures import FailureError
+from kvbudget_vllm._former_flags import modernized
+from kvbudget_vllm._releases import v0_36
 
 _TOKENIZER_FILES = "tokenizer.json", "vocab.*", "*.model", "*.model.v*", "tekken.json", "*.tiktoken"
 _PROCESSOR_FILES = "*processor_config.json", "tekken.json"
@@ -56,7 +58,8 @@ def _is_of_some_release(typed: str) -> bool:
     name = typed.replace("_", "-")
     forms = {name, name.replace("--no-", "--")}
     tables = [engine.flags for engine in (*kvbudget_vllm.engines, *kvbudget_vllm.ascend_engines)]
-    return any(
+    _, gone = modernized([name, "1"], v0_36.RELEASE.flags)
+    return bool(gone) or any(
         form in each.names() or f"{form} " in each.reasons for each in tables for form in forms
     )
 
