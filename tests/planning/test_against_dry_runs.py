@@ -70,5 +70,14 @@ def test_a_free_cache_is_near_and_in_range(plans):
         for each in STARTED
     ]
     free = [(figure, found) for figure, found in pairs if figure.basis != "given"]
-    assert statistics.median(abs(figure.bytes - found) for figure, found in free) <= 0.2 * GiB
-    assert statistics.mean(figure.low <= found <= figure.high for figure, found in free) >= 0.9
+    errors = [abs(figure.bytes - found) / GiB for figure, found in free]
+    inside = sum(figure.low <= found <= figure.high for figure, found in free)
+    width = statistics.median(figure.high - figure.low for figure, _ in free) / GiB
+    print(
+        f"{len(STARTED)} started, {len(free)} with a free cache: median error "
+        f"{statistics.median(errors):.2f} GiB, nine in ten within "
+        f"{statistics.quantiles(errors, n=10)[-1]:.2f}, worst {max(errors):.2f}; "
+        f"{inside} in ranges of a median {width:.2f} GiB"
+    )
+    assert statistics.median(errors) <= 0.2
+    assert inside >= 0.9 * len(free)
