@@ -20,7 +20,7 @@ _USUAL_ON_CUDA = """
 # Nothing is compiled, and importing these takes a tenth of the time.
 _ONLY_FOR_COMPILING = """
     vllm.compilation.caching vllm.compilation.compiler_interface
-    vllm.compilation.passes.pass_manager
+    vllm.compilation.passes.pass_manager vllm.compilation.passes.ir.inplace_functionalization
 """
 
 
