@@ -83,7 +83,9 @@ def test_a_hub_model_is_loaded_and_agrees_with_the_plan(cli):
     if planned.code == 2:
         pytest.skip(planned.err)
     loaded = cli("profile", name, *L4, "--load-format", "safetensors", "--json")
-    assert sizes(loaded)["weights"] == pytest.approx(sizes(planned)["weights"], rel=0.01)
+    # The plan's weights also have vLLM's buffers, which in so small a model are over 1%.
+    [stage] = planned.json["stages"]
+    assert sizes(loaded)["weights"] == pytest.approx(stage["parameter_bytes"], rel=0.001)
 
 
 def test_the_figures_add_up_and_the_blocks_fill_the_budget(cli, model):

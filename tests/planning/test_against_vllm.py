@@ -61,8 +61,10 @@ def test_what_vllm_starts(planned, engine, case):
         assert parameters == pytest.approx(case["parameter_bytes"], rel=0.001)
     elif not any("quantization" in key for key in (*case["settings"], *case.get("changes", ()))):
         below, above = weights.bytes - weights.low, weights.high - weights.bytes
+        # vLLM's count has its expert kernel's padding, by which the plan's weights may be lower.
         for own, shown in zip(parameters, case["parameter_bytes"], strict=True):
-            assert 0.999 * (own - below) <= shown <= 1.001 * (own + above)
+            assert 0.999 * (own - below) <= shown <= 1.001 * (own + below + above)
+        assert min(case["parameter_bytes"]) <= 1.001 * weights.high
 
 
 @pytest.mark.parametrize(("engine", "case"), cases(refused=True))

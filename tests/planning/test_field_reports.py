@@ -156,7 +156,10 @@ def test_a_cold_start_fails_where_a_warm_one_succeeds():
     flags["environment"] = {"VLLM_USE_FLASHINFER_SAMPLER": "0"}  # vLLM 0.32 did not profile it.
     cold, warm = (plan(QWEN3_8B, "rtx-4090", compile_cache=c, **flags) for c in ("cold", "warm"))
     assert (cold.fits, warm.fits) == (False, True)
-    assert cold.memory.kv_cache.bytes / GiB == pytest.approx(4.01, abs=0.15)
-    assert warm.memory.kv_cache.bytes / GiB == pytest.approx(5.01, abs=0.15)
+    for cache, logged in (cold.memory.kv_cache, 4.01), (warm.memory.kv_cache, 5.01):
+        assert cache.low <= logged * GiB <= cache.high
+        assert cache.bytes / GiB == pytest.approx(logged, abs=0.2)
+    gained = warm.memory.kv_cache.bytes - cold.memory.kv_cache.bytes
+    assert gained / GiB == pytest.approx(1, abs=0.05)
     assert ("--enforce-eager",) in advised(cold)
     assert any("--compile-cache warm" in note for note in cold.notes)
