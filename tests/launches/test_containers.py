@@ -1,6 +1,7 @@
 """What a container's description says besides its command: its image, cards and secrets."""
 
 import json
+import shlex
 
 import pytest
 
@@ -66,7 +67,35 @@ def test_a_pod_needs_them_too_unless_it_is_one_of_several_nodes(planned):
 )
 def test_services_on_one_card_must_fit_together(planned, second, status):
     services = {"first": service(0.45, "0"), "second": second}
-    assert planned({"services": services}, "--device", "h100-80gb").code == status
+    words = "--device", "h100-80gb", "--engine", "vllm-0.33"  # Later ones take what there is.
+    assert planned({"services": services}, *words).code == status
+
+
+@pytest.mark.parametrize(("fraction", "status"), [(0.3, 1), (0.8, 0)])
+def test_a_fraction_of_free_memory_is_of_what_the_earlier_service_leaves(planned, fraction, status):
+    def sglang(share):
+        command = f"sglang serve --model-path {QWEN3_8B} --mem-fraction-static {share}"
+        return service(0, "0", image="lmsysorg/sglang", command=command)
+
+    services = {"first": sglang(0.4), "second": sglang(fraction)}
+    result = planned({"services": services}, "--device", "h100-80gb")
+    assert result.code == status and "starts after first" in result.err
+
+
+def test_a_suggested_command_keeps_its_json_and_loses_its_secrets(planned):
+    extra = {"password": "83920174", "headers": {"Authorization": "Bearer sk-hidden"}}
+    extra |= {"url": "redis://cache/0?sig=sk-hidden", "size": 5}
+    config = json.dumps({"kv_connector_extra_config": extra})
+    error = planned(pod("--enable-dbo", "--kv-transfer-config", config)).err
+    words = shlex.split(error.partition("can answer: ")[2])
+    shown = json.loads(words[words.index("--kv-transfer-config") + 1])
+    assert shown["kv_connector_extra_config"]["size"] == 5
+    assert "sk-hidden" not in error and "83920174" not in error
+
+
+def test_a_refusal_on_one_card_leaves_the_others_plans(cli):
+    result = cli("plan", QWEN3_8B, "--device", "t4,h200", "--dtype", "bfloat16")
+    assert result.code == 2 and "H200" in result.out and result.err.startswith("kvbudget: t4")
 
 
 def test_a_pod_must_fit_on_every_card_that_the_scheduler_may_choose(planned):

@@ -55,6 +55,19 @@ def test_a_profile_without_labels_is_held_to_the_size_of_the_weights():
         plan(QWEN3_8B, "h200", profile=measured(GiB))
 
 
+def test_a_profile_must_have_the_slots_of_adapters_that_the_plan_has():
+    lora = {"enable_lora": True, "max_lora_rank": 64, "max_loras": 2}
+    with pytest.raises(InputError, match="same flags"):
+        plan(QWEN3_8B, "h200", profile=measured(), **lora)
+    whole = plan(QWEN3_8B, "h200", **lora).memory.weights.bytes
+    assert plan(QWEN3_8B, "h200", profile=measured(whole), **lora).memory.weights.low >= whole
+
+
+def test_our_flag_is_not_taken_for_the_start_of_the_engines(cli):
+    result = cli("plan", QWEN3_8B, "--device", "h100-80gb", "--profile", FORMAT_1)
+    assert result.code == 0 and "ignored" not in result.err
+
+
 def test_a_suggestion_from_a_label_is_one_word_for_a_shell():
     with pytest.raises(InputError) as caught:
         plan(QWEN3_8B, "h200", profile=measured(dtype="$(echo hi); x"))

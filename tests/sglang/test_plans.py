@@ -265,3 +265,36 @@ def test_a_setting_that_one_engine_lacks_is_not_compared(cli, own):
     assert result.code == 2
     assert f"{own} is" in result.err
     assert "dry-run" not in result.err
+
+
+@pytest.mark.parametrize(
+    ("card", "backend"),
+    [
+        ("h200", "aiter"),
+        ("mi300x", "fa3"),
+        ("b200", "fa3"),
+        ("h200", "flashmla"),
+    ],
+)
+def test_kernels_that_the_card_or_model_cannot_have_are_refused(card, backend):
+    found = sglang(QWEN3_8B, card, attention_backend=backend)
+    assert not found.fits and "needs" in found.problem and not found.advice
+
+
+def test_a_card_before_turing_is_refused():
+    with pytest.raises(InputError, match="compute capability"):
+        sglang(QWEN3_8B, "v100-32gb")
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause"),
+    [
+        ("OSError: a gated repository", "OSError"),
+        ("Exception: Capture cuda graph failed: no kernel image", "capturing graphs"),
+    ],
+)
+def test_a_log_that_ends_in_another_error_is_refused_with_it(cli, tmp_path, ending, cause):
+    lines = f"server_args={{'model_path': '{QWEN3_8B}'}}", "Load weight begin. avail mem=21.69 GB"
+    (tmp_path / "server.log").write_text("\n".join([*lines, ending]))
+    result = cli("plan", "--from", tmp_path / "server.log", "--device", "l4")
+    assert result.code == 2 and cause in result.err

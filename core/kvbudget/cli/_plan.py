@@ -54,24 +54,20 @@ def _search(line: ServeLine) -> int:
     with redirect_stdout(sys.stderr):  # Vendor libraries print as they load.
         for server in line.servers(every_card=True):
             by_engine.setdefault(server.engine.name, []).append(server)
-        for name, (first, *others) in by_engine.items():
-            devices = [each.device for each in (first, *others)]
+        for servers in by_engine.values():
             try:
-                layouts += find_layouts(
-                    model := first.model,
-                    devices,
-                    args.requests,
-                    engine=first.engine,
-                    offline=args.offline,
-                    cold=args.compile_cache == "cold",
-                    environment=first.environment,
-                    calibrate=first.calibrate,
-                    **first.settings,
-                )
-            except (InputError, UnsupportedError) as error:
-                refusals.append(problem := first.launch.without_secrets(str(error)))
-                layouts += [Layout(device=str(d), engine=name, problem=problem) for d in devices]
-    if len(refusals) == len(by_engine):
+                layouts += _layouts(servers, args)
+                model = servers[0].model
+            except (InputError, UnsupportedError):  # Each card may have a reason of its own.
+                for server in servers:
+                    try:
+                        layouts += _layouts([server], args)
+                    except (InputError, UnsupportedError) as error:
+                        problem = server.launch.without_secrets(str(error))
+                        refusals.append(problem)
+                        device, engine = str(server.device), server.engine.name
+                        layouts.append(Layout(device=device, engine=engine, problem=problem))
+    if len(refusals) == len(layouts):
         raise InputError(refusals[0])
     warn_of_ignored_flags([first for first, *_ in by_engine.values()])
     if args.json:
@@ -79,3 +75,19 @@ def _search(line: ServeLine) -> int:
     else:
         print(*layout_lines(model, args.requests, layouts), sep="\n")
     return 0 if any(each.cards for each in layouts) else 2 if refusals else 1
+
+
+def _layouts(servers: Sequence[Server], args: argparse.Namespace) -> list[Layout]:
+    """The servers differ only in their cards."""
+    first = servers[0]
+    return find_layouts(
+        first.model,
+        [each.device for each in servers],
+        args.requests,
+        engine=first.engine,
+        offline=args.offline,
+        cold=args.compile_cache == "cold",
+        environment=first.environment,
+        calibrate=first.calibrate,
+        **first.settings,
+    )

@@ -160,7 +160,8 @@ def _cache_lines(plan: Plan, engine: Engine) -> Iterator[str]:
 def _advice_lines(plan: Verdict) -> Iterator[str]:
     yield from printable(str(plan.problem)).replace(". ", ".\n").splitlines()
     if not plan.advice:
-        yield "No change of settings was found that fits; try a larger card or smaller weights."
+        if plan.shortfall_bytes:
+            yield "No change of settings was found that fits; try a larger card or smaller weights."
         return
     yield "Add one of these:"
     yield from _choices(plan)

@@ -13,7 +13,7 @@ from kvbudget.cards import list_cards
 from kvbudget.cli._output import print_json, warn
 from kvbudget.cli._plan_view import comparison_lines, plan_lines, subject_of
 from kvbudget.cli._serve_command import NewParser, own_flags
-from kvbudget.launches import Launch, Server, read_command, read_launches, side_by_side
+from kvbudget.launches import Launch, Server, read_command, read_launches
 from kvbudget.planning import Plan, Verdict, choose_engine
 
 # A comma also separates a fake's options, as in fake:24GiB,context=512MiB.
@@ -87,23 +87,27 @@ class ServeLine:
         """
         several = len(self.launches) > 1
         flat: list[tuple[Server, Verdict]] = []
-        refused = False
+        refusals: list[tuple[Server, InputError | UnsupportedError]] = []
         with redirect_stdout(sys.stderr):  # Vendor libraries print as they load.
             for server in self.servers():
+                for earlier in flat:
+                    server.start_after(*earlier)
                 try:
                     flat.append((server, ask(server)))
                 except (InputError, UnsupportedError) as error:
-                    if not several:
-                        raise
-                    warn(f"{server.launch.name}: {error}")
-                    refused = True
-        together = side_by_side([(server.launch, verdict) for server, verdict in flat])
-        flat = [(server, verdict) for (server, _), verdict in zip(flat, together, strict=True)]
+                    if flat and server.device and not several:
+                        choose_engine(None, server.device)  # A mistyped card stops the command.
+                    refusals.append((server, error))
+        if refusals and not (flat or several):
+            raise refusals[0][1]
+        for server, refusal in refusals:
+            names = [server.launch.name] if several else [server.device, server.engine_name]
+            warn(f"{', '.join(filter(None, names))}: {refusal}")
         results: dict[Launch, list[tuple[Server, Verdict]]] = {}
         for server, verdict in flat:
             results.setdefault(server.launch, []).append((server, verdict))
         warn_of_ignored_flags([server for server, _ in flat])
-        if self.args.json and (several or len(flat) > 1):
+        if self.args.json and (several or refusals or len(flat) > 1):
             print_json({"plans": [_as_json(*each, named=several) for each in flat]})
         elif self.args.json:
             print_json(_as_json(*flat[0], named=False))
@@ -118,7 +122,7 @@ class ServeLine:
                 warn(": ".join([*subject, warning]))
         enough = any if self.args.device or "," in (self.args.engine or "") else all
         fits = all(enough(verdict.fits for _, verdict in group) for group in results.values())
-        return 2 if refused else 0 if fits else 1
+        return 2 if refusals else 0 if fits else 1
 
 
 def _as_json(server: Server, verdict: Verdict, *, named: bool) -> dict[str, object]:

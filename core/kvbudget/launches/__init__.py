@@ -4,9 +4,8 @@ Nothing that is read here is executed.
 """
 
 from kvbudget.launches._dry_run import DryRunServer
-from kvbudget.launches._grants import side_by_side
 from kvbudget.launches._launch import Launch
 from kvbudget.launches._reading import read_command, read_launches
 from kvbudget.launches._server import Server
 
-__all__ = ["DryRunServer", "Launch", "Server", "read_command", "read_launches", "side_by_side"]
+__all__ = ["DryRunServer", "Launch", "Server", "read_command", "read_launches"]

@@ -30,7 +30,7 @@ class DryRunServer(Server):
         """The plugin's newest release, which serves only to read the words."""
         from kvbudget.planning.emulated._running import choose
 
-        return choose(self._engine_name or self._plugin, self.device)[0]
+        return choose(self.engine_name or self._plugin, self.device)[0]
 
     @property
     def model(self) -> str:
@@ -46,9 +46,11 @@ class DryRunServer(Server):
         def hidden(text: str) -> str:
             return self.launch.without_secrets(self._changes.without_secrets(text))
 
-        launch, engine, log = self.launch, self._engine_name, options.pop("log", None)
+        launch, engine, log = self.launch, self.engine_name, options.pop("log", None)
         if not getattr(self.engine, "dry_runner", None):
             raise UnsupportedError(f"{self.engine.title} has no dry run; use `kvbudget plan`")
+        if holder := self._neighbour[1]:
+            raise UnsupportedError(f"it shares a card with {holder}; `kvbudget plan` can size that")
         if engine is None and launch.release and not options.get("python"):
             engine = f"{self._plugin}-{launch.release}"
         try:
@@ -68,7 +70,7 @@ class DryRunServer(Server):
                 log=lambda line: log and log(hidden(line)),
                 **options,
             )
-            result = run(order, session)
+            result = self._granted(run(order, session))
         except (InputError, UnsupportedError) as error:
             raise type(error)(hidden(str(error))) from None
         warnings = [*launch.notes, *result.warnings]

@@ -1,11 +1,9 @@
-"""The cards that a server is granted, which may be too few or also another server's."""
+"""The cards that a server is granted, which may be too few."""
 
 import re
-from collections.abc import Iterator, Sequence
 
 import attrs
 
-from kvbudget._units import format_size
 from kvbudget.launches._launch import Launch
 from kvbudget.planning._contract import Engine
 from kvbudget.planning._records import Verdict
@@ -32,30 +30,5 @@ def within_grant(verdict: Verdict, launch: Launch, engine: Engine) -> Verdict:
     if granted >= verdict.cards:
         return verdict
     problem = f"It takes {verdict.cards} cards, and is granted {granted}. Grant it more."
-    return _refused(verdict, " ".join(filter(None, [problem, verdict.problem])))
-
-
-def side_by_side(results: Sequence[tuple[Launch, Verdict]]) -> Iterator[Verdict]:
-    """Give each verdict again, refused if the servers before it leave too little of its cards."""
-    taken: dict[tuple[str, str], tuple[int, str]] = {}
-    for launch, verdict in results:
-        if not (verdict.fits and verdict.memory):
-            yield verdict
-            continue
-        total = verdict.memory.total.bytes
-        needed = total - verdict.memory.headroom.bytes
-        cards = [(verdict.device, each) for each in launch.card_ids[: verdict.cards]]
-        used, holder = max((taken.get(each, (0, "")) for each in cards), default=(0, ""))
-        if used and holder != launch.name and used + needed > total:
-            yield _refused(
-                verdict,
-                f"It takes {format_size(needed)} of a card of which {holder} leaves "
-                f"{format_size(total - used)}. Give each its own card, or a smaller share.",
-            )
-        else:
-            taken |= {each: (taken.get(each, (0, ""))[0] + needed, launch.name) for each in cards}
-            yield verdict
-
-
-def _refused(verdict: Verdict, problem: str) -> Verdict:
+    problem = " ".join(filter(None, [problem, verdict.problem]))
     return attrs.evolve(verdict, fits=False, marginal=False, problem=problem, pin_args=())

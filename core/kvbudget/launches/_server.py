@@ -14,13 +14,14 @@ import attrs
 from kvbudget._errors import InputError, KVBudgetError, UnsupportedError
 from kvbudget._profile import Profile
 from kvbudget._registry.catalogue import list_cards
-from kvbudget._units import GiB
+from kvbudget._units import GiB, format_size
 from kvbudget.launches._arguments import engine_words, shareable, shareable_variables
 from kvbudget.launches._grants import within_grant
 from kvbudget.launches._launch import Launch, unresolved_error, unresolved_in
 from kvbudget.planning._cards import read_card
 from kvbudget.planning._contract import Engine, Request
 from kvbudget.planning._engines import choose_engine, engine_and_card, engines_by_plugin
+from kvbudget.planning._estimates import estimate_context
 from kvbudget.planning._logged import LoggedStart, calibrated, log_alone, plan_logged
 from kvbudget.planning._records import Verdict
 
@@ -64,20 +65,29 @@ class Server:
         self.launch = launch
         self.device = device or _device_of(launch)
         self.ignored: list[str] = []
-        self._engine_name, self._beside = engine, beside
+        self.engine_name, self._beside = engine, beside
         self._changes = changes or Launch(words=())
         self._new_parser = new_parser or _Parser
+        self._neighbour = 0, ""
+
+    def start_after(self, other: "Server", verdict: Verdict) -> None:
+        """Plan with what another of the file's servers leaves, if the two name the same card."""
+        shared = set(other.launch.card_ids[: verdict.cards]) & set(self.launch.card_ids)
+        alike = (other.device, other.engine_name) == (self.device, self.engine_name)
+        if shared and alike and verdict.fits and (memory := verdict.memory):
+            taken = memory.total.bytes - memory.headroom.bytes
+            self._neighbour = max(self._neighbour, (taken, other.launch.name))
 
     @cached_property
     def engine(self) -> Engine:
         """The launch's own release. One that is not modelled is refused, unless it left a log."""
         series, image = _series(self.launch.release or ""), self.launch.image
-        if image and not (self._engine_name or series):
+        if image and not (self.engine_name or series):
             if names := unresolved_in(image):
                 raise unresolved_error(names)
             if not self.launch.engines:
                 raise InputError(f"cannot tell which engine {image:.80} starts; give --engine")
-        if self._engine_name or not (self._plugin and series):
+        if self.engine_name or not (self._plugin and series):
             return self._newest
         releases = engines_by_plugin()[self._plugin]
         known = [each for each in releases if _series(each.name) <= series]
@@ -126,6 +136,9 @@ class Server:
                 cold=cold,
                 profile=profile,
             )
+            if taken := self._neighbour[0]:
+                context = min(card.total_bytes, taken + estimate_context(request, 1).bytes)
+                request = attrs.evolve(request, card=attrs.evolve(card, context_bytes=context))
             if logged and (corrected := self._calibrated(request)):
                 settings = self._own.settings, self._changed.settings
                 result: Verdict = plan_logged(engine, corrected, logged, *settings)
@@ -139,12 +152,14 @@ class Server:
                 name = "-".join(filter(None, [self._plugin, self.launch.release]))
                 return log_alone(name, logged, type(error)(message))
             if isinstance(error, UnsupportedError) and "?" not in message:
-                message += self._dry_run_hint()
+                message += self._dry_run_hint(message)
             raise type(error)(message) from None
+        return attrs.evolve(self._granted(result), warnings=(*self._warnings(), *result.warnings))
+
+    def _granted(self, verdict: Verdict) -> Verdict:
         words = (*self.launch.words, *self._changes.words)
         whole = attrs.evolve(self.launch, words=words, variables=self._variables)
-        result = within_grant(result, whole, engine)
-        return attrs.evolve(result, warnings=(*self._warnings(), *result.warnings))
+        return within_grant(verdict, whole, self.engine)
 
     def calibrate(self, request: Request) -> Request:
         """Correct a request by the launch's log, if that is of the same model and card."""
@@ -162,7 +177,7 @@ class Server:
     @property
     def _logged(self) -> LoggedStart | None:
         """Another engine's log gives only its flags."""
-        return None if self._engine_name and self._of_another_engine else self.launch.logged
+        return None if self.engine_name and self._of_another_engine else self.launch.logged
 
     @property
     def _of_another_engine(self) -> bool:
@@ -172,7 +187,7 @@ class Server:
     @cached_property
     def _others(self) -> list[Engine]:
         """The engines with other flags, in which the words may also be."""
-        if not self._engine_name:
+        if not self.engine_name:
             return []
         named = map(choose_engine, dict.fromkeys([*self._beside, *self.launch.engines]))
         return [each for each in named if each.flags.settings is not self.engine.flags.settings]
@@ -193,7 +208,7 @@ class Server:
 
     @cached_property
     def _newest(self) -> Engine:
-        return choose_engine(self._engine_name or self._plugin, self.device)
+        return choose_engine(self.engine_name or self._plugin, self.device)
 
     @cached_property
     def _own(self) -> _Arguments:
@@ -224,15 +239,18 @@ class Server:
 
     def _warnings(self) -> Iterator[str]:
         yield from self.launch.notes
+        taken, holder = self._neighbour
+        if taken:
+            yield f"It starts after {holder}, with {format_size(taken)} of the card in use."
         release, image = self.launch.release, self.launch.image
         pinned = ":" in image.rpartition("/")[2] and not image.endswith(":latest")
-        if pinned and not (release or self._engine_name):
+        if pinned and not (release or self.engine_name):
             yield f"The image does not show its release, so {self.engine.name} is planned."
         differs = release and _series(release) != _series(self.engine.name)
         if differs and not self._of_another_engine:
             yield f"The release is {release}, but blocks and advice follow {self.engine.name}."
 
-    def _dry_run_hint(self) -> str:
+    def _dry_run_hint(self, refusal: str) -> str:
         """The command that starts the engine itself on fake cards, without any secret."""
         try:
             engine, card, _ = engine_and_card(self._newest, self.device)
@@ -244,9 +262,11 @@ class Server:
             _, words = self._new_parser().parse_known_args(shareable(both, engine.flags))
         except KVBudgetError:
             return ""
+        if re.search("has no flag|no longer has", refusal):
+            return ""  # The engine would only reject the flag.
         if self._others or card.platform not in getattr(engine, "dry_run_platforms", ()):
             return ""
-        exact = self.launch.release and not self._engine_name
+        exact = self.launch.release and not self.engine_name
         words += ["--engine", f"{self._plugin}-{self.launch.release}" if exact else engine.name]
         words += ["--device", self.device] if self.device else []
         variables = shareable_variables(self._variables, getattr(engine, "variables", ""))

@@ -109,7 +109,7 @@ class Flags:
 
     def parse(self, parser: argparse.ArgumentParser, words: Sequence[str]) -> ServeCommand:
         """Add the engine's flags to a parser, whose own flags win, and read the words with it."""
-        words = list(self._standard_spelling(pasted_words(words)))
+        words = list(self._standard_spelling(pasted_words(words), parser))
         added = self._add_settings(parser)
         ignored = self._add_harmless(parser, words)
         own, leftovers = parser.parse_known_args(words)
@@ -189,7 +189,9 @@ class Flags:
                 return words[start + len(launcher) :]
         return words
 
-    def _standard_spelling(self, words: Sequence[str]) -> Iterator[str]:
+    def _standard_spelling(
+        self, words: Sequence[str], parser: argparse.ArgumentParser
+    ) -> Iterator[str]:
         """Rewrite what engines' parsers take and argparse does not, such as ``-cc.mode=0``."""
         rest = deque(word for word in words if word != "--")
         while rest:
@@ -198,7 +200,7 @@ class Flags:
                 yield word
                 continue
             path, equals, value = re.sub(r"^(-[A-Za-z])(?=\d)", r"\1=", word).partition("=")
-            name, *keys = self._usual_path(path.replace("_", "-"), path).split(".")
+            name, *keys = self._usual_path(path.replace("_", "-"), path, parser).split(".")
             if len(keys) > _DEEPEST_KEY:
                 raise InputError(f"{name} is nested over {_DEEPEST_KEY} levels deep; check it")
             if path.replace("_", "-") in self.lists:
@@ -211,7 +213,7 @@ class Flags:
                 equals, value = "=", rest.popleft()
             yield name + equals + (_nested(keys, value) if keys else value)
 
-    def _usual_path(self, path: str, typed: str) -> str:
+    def _usual_path(self, path: str, typed: str, parser: argparse.ArgumentParser) -> str:
         """Take the start of a flag for that flag, as in ``--gpu-memory-util``."""
         name = path.partition(".")[0]
         keys = typed[len(name) :]
@@ -221,7 +223,8 @@ class Flags:
             if not longer and name[:5] != "--no-":
                 others = {*self.spellings, *self.harmless}
                 longer = [each for each in others if each.startswith(name) and "." not in each]
-            if len(longer) == 1 and len(name) >= _SHORTEST_PREFIX:
+            is_prefix = len(longer) == 1 and longer[0] != name and len(name) >= _SHORTEST_PREFIX
+            if is_prefix and name not in re.findall(r"--[\w-]+", parser.format_help()):
                 name = longer[0]
         path = self.spellings.get(name, name) + keys
         return self.spellings.get(path, path)

@@ -217,6 +217,21 @@ def _check(choice: Choice, backends: set[str]) -> None:
             raise InputError("trtllm_mla has no fp8_e5m2 cache; give --kv-cache-dtype fp8_e4m3")
 
 
+def missing_kernels(kernels: Kernels, hardware: Hardware, loaded: Loaded) -> str | None:
+    """SGLang makes its backends, and so finds this out, only after it has sized the pools."""
+    latent = loaded.latent or loaded.compressed
+    for backend in kernels.prefill, kernels.decode:
+        if backend in ("aiter", "wave") and not hardware.amd:
+            return f"The {backend} attention backend needs an AMD card."
+        if backend == "fa3" and hardware.generation not in ((9,) if latent else (8, 9)):
+            return "The fa3 attention backend needs Hopper, or Ampere or Ada without latents."
+        if backend in ("flashmla", "trtllm_mla", "cutedsl_mla") and not latent:
+            return f"The {backend} attention backend needs a model with latent attention."
+        if backend == "trtllm_mha" and latent:
+            return "The trtllm_mha attention backend needs a model without latent attention."
+    return None
+
+
 def _cache_dtype(choice: Choice, model_dtype: str) -> str:
     loaded, hardware, settings = choice.loaded, choice.hardware, choice.settings
     given = settings.kv_cache_dtype

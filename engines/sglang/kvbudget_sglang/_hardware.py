@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kvbudget import MiB
+from kvbudget import InputError, MiB
 from kvbudget.cards import Card
 
 
@@ -31,6 +31,8 @@ class Hardware(NamedTuple):
 def hardware_of(card: Card) -> Hardware:
     """A bare size is planned with Hopper's kernels."""
     amd = card.platform == "rocm"
+    if not amd and (card.compute_capability or (9, 0)) < (7, 5):
+        raise InputError(f"SGLang needs compute capability 7.5 or above, which {card.name} lacks")
     return Hardware(
         amd=amd,
         gfx950=card.architecture == "gfx950",

@@ -137,10 +137,13 @@ def _free_before(text: str) -> int | None:
 
 
 def _other_error(text: str) -> str | None:
-    """Errors before the scheduler's own, as optional imports log, do not stop a start."""
+    """Errors that optional imports log are within a line, and do not stop a start."""
     _, stopped, rest = text.partition("Scheduler hit an exception")
-    names = re.findall(r"\b(\w{1,60}(?:Error|Exception))\b", rest)
-    return (names[0] if names else "an error") if stopped else None
+    raised = r"^(?:\[[^\]]*\] )?(?:\w+\.)*(\w{0,60}(?:Error|Exception)):"
+    names = re.findall(raised, rest if stopped else text.rpartition("avail mem")[2], re.MULTILINE)
+    if names and re.search("Capture cuda graph failed", text):
+        return "an error in capturing graphs"
+    return names[0] if names else "an error" if stopped else None
 
 
 def _failure(text: str, settings: dict[str, Any]) -> tuple[str | None, list[dict[str, Any]]]:

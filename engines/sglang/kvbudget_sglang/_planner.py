@@ -6,6 +6,7 @@ from kvbudget import format_size
 from kvbudget.models import ceil_div
 from kvbudget.planning import Cache, Figure, Memory, Plan, Request, Stage
 from kvbudget.planning.toolkit import added, known
+from kvbudget_sglang._attention import missing_kernels
 from kvbudget_sglang._deployment import Deployment, settle
 from kvbudget_sglang._estimates import Outside, estimate_baseline, estimate_outside
 from kvbudget_sglang._pools.sizing import Pools, Sizer
@@ -70,6 +71,8 @@ def solve(request: Request, release: Release, settings: Settings) -> Outcome:
             f"The pools leave {format_size(left)} free, too little for the graphs and for a "
             f"table of {format_size(outside.table_bytes)} that indexes each request's tokens."
         )
+    if missing := missing_kernels(deployment.kernels, deployment.hardware, deployment.loaded):
+        problem, shortfall = missing, 0
     plan = Plan(
         fits=problem is None,
         marginal=problem is None and bool(smallest.problem or memory.headroom.low < 0),

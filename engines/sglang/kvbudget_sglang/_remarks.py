@@ -43,6 +43,9 @@ def notes(request: Request, outcome: Outcome) -> Iterator[str]:
 
 
 def warnings(given: Settings, outcome: Outcome) -> Iterator[str]:
+    loaded, generation = outcome.deployment.loaded, outcome.deployment.hardware.generation
+    if 0 < generation < 9 and (loaded.sparse or loaded.compressed):
+        yield "This is memory alone: sparse attention's usual kernels need Hopper or later."
     plan, deployment = outcome.plan, outcome.deployment
     yield from deployment.loaded.files.warnings
     if mismatch := outcome.weights.mismatch:

@@ -50,6 +50,7 @@ _CONNECTORS = {
     "UMBPStoreConnector": _RDMA,
 }
 _UNKNOWN = Connector(hybrid=None)
+_OTHERS = ("FlexKVConnectorV1", "PrefillBenchConnector")
 _OWN_CACHES = ("HiSparseConnector", "ExampleHiddenStatesConnector")
 
 
@@ -69,6 +70,10 @@ def connect(
     _check_allocator(request, settings, names)
     changes: dict[str, Any] = {}
     note = f"The buffers of {names} are not sized, so the range is wider."
+    for config in configs:
+        name = config.text("kv_connector")
+        if name not in (*_CONNECTORS, *_OTHERS) and not config.get("kv_connector_module_path"):
+            note += f" vLLM has no {name:.60}, so it starts only if a plugin brings that."
     if not all(each.hybrid for each in connectors):
         if settings.disable_hybrid_kv_cache_manager is not True and _has_several_groups(model):
             _check_one_group(model, settings, names, [each.hybrid for each in connectors])

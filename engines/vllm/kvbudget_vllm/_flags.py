@@ -121,6 +121,7 @@ def _reasons(table: Options) -> dict[str, str]:
         if option.feature
     }
     return reasons | {
+        "--speculative-model ": "vLLM no longer has {}; give the draft in --speculative-config",
         "--config ": "--config files are not read; pass their settings as flags",
     }
 

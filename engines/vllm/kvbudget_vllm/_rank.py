@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import attrs
 
+from kvbudget import InputError, format_size
 from kvbudget.models import (
     Experts,
     Section,
@@ -84,8 +85,12 @@ def size_rank(
     late = _communicators.in_warm_up(features)
     if release.charges_token_counts and not request.profile:  # These too are the newer runner's.
         late = added(late, known(sum(late_buffers(features)), "exact"))
+    allowances = allowances_of(Worker(request, release, settings, features, layers))
     if request.profile:
         weights = weigh(sum(tensors))
+        if not layers.start:
+            extra = sum(each.nbytes for each in allowances if each.term == "weights")
+            weights = _with_features_measured(request.profile.weights_bytes, weights, extra)
         startup = _from_profile(request, settings, features, weights if not layers.start else None)
         weights, workspaces, transient, non_torch = (
             known(nbytes, "measured")
@@ -119,7 +124,6 @@ def size_rank(
         fragment_bytes=startup.fragment_bytes,
         unused_bytes=startup.unused_bytes,
     )
-    allowances = allowances_of(Worker(request, release, settings, features, layers))
     estimates = with_allowances(estimates, allowances)
     taken = None if cache_bytes is None else cost.budget_bytes(cache_bytes)
     memory = divide_card(request, estimates, sizing.rule, sizing.utilization, taken)
@@ -179,6 +183,17 @@ def _least_and_most_padded(features: Features) -> tuple[Split, Split]:
 
 def rank_tensors(weights: Weights, sections: tuple[Section, ...], split: Split) -> tuple[int, ...]:
     return tuple(weights.on_rank(sections, split))
+
+
+def _with_features_measured(measured: int | None, plain: Figure, extra_bytes: int) -> Figure:
+    """Adapters' slots, a draft and offloading change the weights, and a profile must show that."""
+    whole = added(plain, known(extra_bytes, "exact"))
+    if measured and abs(measured - plain.bytes) < abs(measured - whole.bytes):
+        raise InputError(
+            f"the profile's weights are {format_size(measured)}, but with these adapters, draft or "
+            f"offloading they take {format_size(whole.bytes)}; save one with the same flags"
+        )
+    return whole
 
 
 def _from_profile(

@@ -10,13 +10,13 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-import kvbudget_vllm
 from kvbudget import GiB, InputError
 from kvbudget.planning import Assumption
 from kvbudget.planning.emulated import Failure, Host, Job
 from kvbudget_vllm._dry_run.failures import FailureError
+from kvbudget_vllm._flags import command_line
 from kvbudget_vllm._former_flags import modernized
-from kvbudget_vllm._releases import v0_36
+from kvbudget_vllm._releases import ASCEND_RELEASES, RELEASES, v0_36
 
 _TOKENIZER_FILES = "tokenizer.json", "vocab.*", "*.model", "*.model.v*", "tekken.json", "*.tiktoken"
 _PROCESSOR_FILES = "*processor_config.json", "tekken.json"
@@ -57,7 +57,7 @@ class _Parser(FlexibleArgumentParser):  # type: ignore[misc]
 def _is_of_some_release(typed: str) -> bool:
     name = typed.replace("_", "-")
     forms = {name, name.replace("--no-", "--")}
-    tables = [engine.flags for engine in (*kvbudget_vllm.engines, *kvbudget_vllm.ascend_engines)]
+    tables = [command_line(each.flags, each.name) for each in (*RELEASES, *ASCEND_RELEASES)]
     _, gone = modernized([name, "1"], v0_36.RELEASE.flags)
     return bool(gone) or any(
         form in each.names() or f"{form} " in each.reasons for each in tables for form in forms
@@ -66,6 +66,8 @@ def _is_of_some_release(typed: str) -> bool:
 
 def read_flags(job: Job) -> Any:
     """The server's own flags are read only if there are any, as importing it takes seconds."""
+    if any(word.replace("_", "-").startswith("--kv-tokens") for word in job.args):
+        raise InputError("--kv-tokens is for `kvbudget plan` alone; give --kv-cache-memory-bytes")
     words = ["--model", job.model, *job.args]
     parser = AsyncEngineArgs.add_cli_args(_Parser())
     parser.error = _give_up
