@@ -99,7 +99,10 @@ def _rows(log, kept):
         yield row("context", log.total_gib - logged["free_at_start_gib"], gib["context"], shares)
     records = _shares(log, kept, ["graphs"]).get("graph_layer_bytes")
     if logged["graph_gib"] and kept["pool_gib"] is not None and records:
-        emulated = kept["pool_gib"] + (records + kept["overheads"][_FIXED]) / GiB
+        unseen = [
+            each["bytes"] for each in kept["result"]["assumptions"] if "graph" in each["text"]
+        ]
+        emulated = kept["pool_gib"] + sum(unseen) / GiB
         yield row("graphs", logged["graph_gib"], emulated, {"graph_layer_bytes": records})
 
 

@@ -32,7 +32,7 @@ def vllm_bytes(release: str) -> int:
 def ascend_bytes(release: str) -> int:
     """It is 3 GiB where the index has a CPU build of torch."""
     _check_age("vllm-ascend", release, _OLDEST_ASCEND)
-    return 7 * GiB
+    return 8 * GiB
 
 
 def install_vllm(installer: Installer, release: str) -> None:
