@@ -5,7 +5,7 @@ from typing import Literal
 
 from kvbudget import MiB, format_size
 from kvbudget.cards import Card
-from kvbudget.models import Split, Weights, count_weights, shards, vocab_rows
+from kvbudget.models import CompressedAttention, Split, Weights, count_weights, shards, vocab_rows
 from kvbudget.models.drafts import Draft
 from kvbudget_vllm._allowances import Allowance, Worker
 from kvbudget_vllm._features import Features
@@ -17,7 +17,8 @@ from kvbudget_vllm._startup import Work
 _TOKEN_ID_BYTES = 4
 # Top-k and top-p keep a float32 for every 16 and every 256 logits of a row, and some histograms.
 _MOST_FILTERED_ROWS, _FILTER_ROW_BYTES = 4096, 50 * 1024
-_MOST_GRAPH_SEQUENCES = 512
+# The fixed part is fitted to dry runs.
+_MOST_GRAPH_SEQUENCES, _GRAPH_POOL_BYTES = 512, 192 * MiB
 
 
 def allowances(worker: Worker) -> Iterator[Allowance]:
@@ -50,6 +51,7 @@ def allowances(worker: Worker) -> Iterator[Allowance]:
         yield Allowance(None, "weights", rows * features.model.vocab * element)
         if features.compilation.captures:  # The draft's graphs also score and choose its tokens.
             pool = min(batch.sequences, _MOST_GRAPH_SEQUENCES) * features.model.vocab * 8
+            pool += _GRAPH_POOL_BYTES
             yield Allowance(None, "graphs", pool, pool // 2, pool + 256 * MiB)
 
 
@@ -68,6 +70,12 @@ def _weights(worker: Worker, speculation: Speculation, draft: Draft) -> Allowanc
     tables = {"output head": (head, draft.own_head), "embedding": (embedding, own_embedding)}
     nbytes += sum(size for size, own in tables.values() if own)
     nbytes += _rotary_bytes(draft, features.context.length, element)
+    if model.has(CompressedAttention) and speculation.method == "dspark":
+        # It has a list of chosen tokens of its own, though it chooses none.
+        chosen = (
+            part.top_k for part in features.model.parts if isinstance(part, CompressedAttention)
+        )
+        nbytes += max(chosen, default=0) * features.batch.tokens * _TOKEN_ID_BYTES
     unknown = {name: size for name, (size, own) in tables.items() if own is None}
     note = f"The draft ({speculation.method}) has {format_size(nbytes)} of the weights."
     if unknown:
