@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import inspect
 import os
 import re
 import sys
@@ -103,8 +104,13 @@ class _CuteCompiler:
 
 
 class _CuteTensor:
-    def __init__(self, tensor: torch.Tensor, *_: object, **__: object) -> None:
-        self.shape = tuple(getattr(tensor, "shape", ()))  # It may only offer DLPack.
+    def __init__(self, tensor: Any, *_: object, **__: object) -> None:
+        if not isinstance(tensor, torch.Tensor):  # A wrapper that only offers DLPack.
+            tensor = inspect.getmembers(tensor, torch.is_tensor)[0][1]
+        self.shape = tuple(tensor.shape)
+        kind = str(tensor.dtype).removeprefix("torch.").replace("_", "")
+        types = {name.lower(): each for name, each in vars(sys.modules["cutlass"]).items()}
+        self.element_type = types.get(kind)
 
     def __getattr__(self, name: str) -> Callable[..., Self]:
         return lambda *_, **__: self

@@ -14,6 +14,7 @@ _MOST_SCALE_ROWS_PER_TOKEN = 16  # A block of 8 tokens is padded to 128 rows.
 _SETTERS = """
     init shutdown _ensure_jit set_block_size_multiple_of set_ignore_compile_dims set_num_sms
     set_mk_alignment_for_contiguous_layout set_pdl set_tc_util use_deterministic_algorithms
+    locality_domain_release_mlopart
 """
 
 
