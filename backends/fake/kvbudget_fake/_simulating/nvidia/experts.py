@@ -34,8 +34,22 @@ def _trtllm_bytes(name: str, call: Mapping[str, Any]) -> int:
     is_packed = states.dtype == torch.uint8
     # With block scales, the gate, the projection and their product are each kept in FP8.
     element = 0.5 if is_packed else 3 if "fp8_block" in name else states.itemsize
-    row = element * call["intermediate_size"] + 2 * states.shape[-1] * (2 if is_packed else 1)
+    row = element * call["intermediate_size"] + 2 * _hidden(states) * call.get("do_finalize", True)
     return int(len(states) * call["top_k"] * row)
+
+
+def _hidden(states: torch.Tensor) -> int:
+    return int(states.shape[-1] * (2 if states.dtype == torch.uint8 else 1))
+
+
+def _unfinalized(call: Mapping[str, Any]) -> list[torch.Tensor]:
+    """The caller gets the second product's output, with each row's weight and place."""
+    states, top_k = call["hidden_states"], call["top_k"]
+    return [
+        states.new_empty(len(states) * top_k, _hidden(states), dtype=torch.bfloat16),
+        states.new_empty(len(states), top_k, dtype=torch.bfloat16),
+        states.new_empty(len(states) * top_k, dtype=torch.int32),
+    ]
 
 
 def install(simulation: Simulation) -> None:
@@ -45,7 +59,10 @@ def install(simulation: Simulation) -> None:
 
         @functools.wraps(kernel)
         def run(*args: Any, **kwargs: Any) -> Any:
-            result, call = kernel(*args, **kwargs), signature.bind(*args, **kwargs).arguments
+            call = signature.bind(*args, **kwargs).arguments
+            result = (
+                kernel(*args, **kwargs) if call.get("do_finalize", True) else _unfinalized(call)
+            )
             nbytes = _cutlass_bytes(call) if "cutlass" in name else _trtllm_bytes(name, call)
             torch.empty(nbytes, dtype=torch.uint8, device="cuda")
             simulation.remark(Remark("workspace", f"flashinfer.{name}"))
