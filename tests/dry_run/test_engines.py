@@ -57,7 +57,7 @@ def test_llama_starts_from_one_command(cli, model, engine):
     result = cli("dry-run", model(LLAMA_8B), *flags, "--json")
     assert result.code == 0, result.err
     assert result.json["engine"] == engine
-    assert result.json["memory"]["weights"]["bytes"] / GiB == pytest.approx(14.97, abs=0.03)
+    assert result.json["memory"]["weights"]["bytes"] / GiB == pytest.approx(14.98, abs=0.03)
     assert "FlashAttentionBackend" in result.json["backends"]
     assert result.json["warnings"] == []
 
