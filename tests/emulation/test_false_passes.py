@@ -86,6 +86,7 @@ def test_an_expanded_tensor_cannot_be_written_to(fake, size, write):
     with pytest.raises(RuntimeError, match="single memory location"):
         getattr(expanded, write)(torch.randn(size, size, device="cuda"))
     expanded.zero_()
+    getattr(expanded[:0, :1].expand(0, 2), write)(torch.ones(2, device="cuda"))  # No element does.
 
 
 def test_a_card_without_fp8_cannot_multiply_in_it():

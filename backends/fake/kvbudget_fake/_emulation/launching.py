@@ -43,7 +43,7 @@ def launch(operator: Operator, arguments: dict[str, Any]) -> Any:
 
 
 def check_no_overlap(target: torch.Tensor) -> None:
-    strides = target.stride()
+    strides = target.stride() if target.numel() else ()
     if 0 in strides and any(n > 1 and not s for n, s in zip(target.shape, strides, strict=True)):
         raise RuntimeError(
             "unsupported operation: more than one element of the written-to tensor refers to a "
