@@ -1,6 +1,6 @@
 """Loading backends and engines from entry points."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn, cast
 
@@ -43,8 +43,13 @@ class Group:
         # last, and drops the distributions' names.
         from importlib.metadata import entry_points
 
+        installed = entry_points()  # This opens a file of every package, so it serves both groups.
+        for group in {self, *(each for each in (BACKENDS, ENGINES) if each._scanned is None)}:
+            group._keep(installed.select(group=group._name))
+
+    def _keep(self, points: Iterable[Any]) -> None:
         self._scanned = {}
-        for point in sorted(entry_points(group=self._name), key=lambda each: each.name.lower()):
+        for point in sorted(points, key=lambda each: each.name.lower()):
             same_name = self._scanned.setdefault(point.name.lower(), [])
             if point.value not in (other.value for other in same_name):
                 same_name.append(point)

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 SECRET_NAME = r"(?:api|access|secret|private|auth)[-_]?key|token(?![a-z])|secret|passw|credential"
-_SECRET_FIELD = re.compile(
-    rf"{SECRET_NAME}|authoriz|cookie|connection.?str|(?<![a-z])(auth|pass|pwd|sig|key|dsn)$", re.I
+_SECRET_FIELD = (
+    rf"(?i){SECRET_NAME}|authoriz|cookie|connection.?str|(?<![a-z])(auth|pass|pwd|sig|key|dsn)$"
 )
 _HIDDEN = "HIDDEN"
 
@@ -25,7 +25,7 @@ def secrets_in(words: Sequence[str], variables: Mapping[str, str]) -> list[str]:
         elif previous.startswith("-") and "=" not in previous and named.search(previous):
             found += [word, word.strip("'\"")]
         fields = re.findall(r"\"([\w-]{1,64})\"\s*:\s*\"([^\"]*)\"", word)
-        sure += [value for name, value in fields if _SECRET_FIELD.search(name)]
+        sure += [value for name, value in fields if re.search(_SECRET_FIELD, name)]
         found += re.findall(r"://([^/@\s]{1,256})@", word)
         found += re.findall(r"://[^?\s]{1,2048}\?([^\s\"']+)", word)
     # Counts such as --kv-tokens are no secrets, and a short text would be hidden all over.
