@@ -23,14 +23,16 @@ class _Gauge:
     allocated: int = 0
     freed: int = 0
 
-    def move(self, change: int) -> None:
-        self.current += change
+
+def _move(change: int, *gauges: _Gauge) -> None:
+    for gauge in gauges:
+        gauge.current = current = gauge.current + change
         if change < 0:
-            self.freed -= change
+            gauge.freed -= change
         else:
-            self.allocated += change
-            if self.current > self.peak:
-                self.peak = self.current
+            gauge.allocated += change
+            if current > gauge.peak:
+                gauge.peak = current
 
 
 class Statistics:
@@ -102,8 +104,7 @@ class Statistics:
 
     def _move(self, metric: str, pool: Pool, change: int) -> None:
         gauges = self._gauges[metric]
-        gauges["all"].move(change)
-        gauges["small_pool" if pool.small else "large_pool"].move(change)
+        _move(change, gauges["all"], gauges["small_pool" if pool.small else "large_pool"])
 
     def _count_use(self, block: Block, requested: int, sign: int) -> None:
         self._move("allocation", block.pool, sign)
@@ -114,7 +115,7 @@ class Statistics:
     def _count_reserve(self, pool: Pool, address: int, change: int) -> None:
         sign = 1 if change > 0 else -1
         self._move("reserved_bytes", pool, change)
-        self._driver_calls.move(sign)
+        _move(sign, self._driver_calls)
         if not pool.is_expandable(address):
             self._move("segment", pool, sign)
             self._count_oversize("oversize_segments", abs(change), sign)
@@ -126,7 +127,7 @@ class Statistics:
 
     def _count_oversize(self, name: str, size: int, sign: int) -> None:
         if size >= self._allocator.config.max_split_size:
-            self._oversize[name].move(sign)
+            _move(sign, self._oversize[name])
 
 
 def _as_dicts(gauges: dict[str, _Gauge]) -> dict[str, dict[str, int]]:

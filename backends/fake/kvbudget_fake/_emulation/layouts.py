@@ -46,7 +46,13 @@ def tensors_in(value: object) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         return [value]
     if isinstance(value, (list, tuple)):
-        return [each for item in value for each in tensors_in(item)]
+        found = []
+        for item in value:  # Most items are tensors or numbers, and every launch comes here.
+            if isinstance(item, torch.Tensor):
+                found.append(item)
+            elif isinstance(item, (list, tuple)):
+                found += tensors_in(item)
+        return found
     return []
 
 
