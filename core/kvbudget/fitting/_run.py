@@ -5,13 +5,13 @@ import signal
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 import attrs
 
 from kvbudget._capabilities import supports
 from kvbudget._errors import InputError
+from kvbudget._measuring.snapshot_files import check_snapshot_destination
 from kvbudget._registry.devices import DEVICE_VARIABLE, open_device
 from kvbudget.fitting._processes import ProcessTree, process_tree, scratch_space
 from kvbudget.fitting._rehearsal import Launcher
@@ -20,7 +20,6 @@ from kvbudget.protocols import Capability, Device
 
 _POLL_SECONDS = 0.1
 _SIGNAL_BASE = 128
-_PICKLE_OPENING = b"\x80"
 
 
 @attrs.frozen(kw_only=True)
@@ -56,7 +55,7 @@ def run(
     launcher = opened.rehearsal() if supports(opened, Capability.RECORDING) else None
     if not isinstance(launcher, Launcher):
         raise InputError("this device cannot stand in for cards; name a fake, such as fake:l4")
-    target = None if snapshot is None else _checked_target(Path(snapshot))
+    target = None if snapshot is None else check_snapshot_destination(snapshot)
     named = {DEVICE_VARIABLE: device.strip()} if isinstance(device, str) else {}
     with scratch_space() as scratch:
         folder = scratch.new_folder()
@@ -82,19 +81,6 @@ def run(
         card_peak_bytes=tuple(report.peak_bytes),
         notes=tuple(notes),
     )
-
-
-def _checked_target(path: Path) -> Path:
-    """Refuse before the run, which may be long, and never replace a file of another kind."""
-    path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (it keeps an unknown ~name)
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise InputError(f"cannot write a snapshot to {path}; name a file in a writable folder")
-    if path.is_file():
-        with path.open("rb") as file:
-            opening = file.read(64)
-        if opening and not (opening.startswith(_PICKLE_OPENING) and b"segments" in opening):
-            raise InputError(f"{path} is not a memory snapshot, so it is kept; name another file")
-    return path
 
 
 @contextmanager

@@ -16,6 +16,7 @@ import attrs
 
 from kvbudget._cards import Card
 from kvbudget._errors import InputError, UnsupportedError
+from kvbudget._measuring.snapshot_files import check_snapshot_destination
 from kvbudget._profile import Profile
 from kvbudget._registry.plugins import ENGINES
 from kvbudget._storage import StrPath, check_destination
@@ -26,7 +27,6 @@ from kvbudget.planning.emulated._confinement import check_support
 from kvbudget.planning.emulated._contract import Job, Runner
 from kvbudget.planning.emulated._environments import using_environment
 from kvbudget.planning.emulated._models import ModelStore
-from kvbudget.planning.emulated._outputs import check_snapshot_destination
 from kvbudget.planning.emulated._session import (
     EngineProcess,
     Session,

@@ -1,3 +1,5 @@
+"""Where a file for PyTorch's memory viewer may be written."""
+
 import os
 from pathlib import Path
 
