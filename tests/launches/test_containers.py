@@ -53,6 +53,7 @@ def test_a_command_needs_the_cards_that_it_splits_over(cli, before, status):
 def test_a_pod_needs_them_too_unless_it_is_one_of_several_nodes(planned):
     one = {"limits": {"nvidia.com/gpu": "1"}}
     assert planned(pod("-tp", "2", resources=one)).code == 1
+    assert planned(pod("-tp", "2", resources={"limits": {"huawei.com/Ascend910": 1}})).code == 1
     assert planned(pod("-tp", "2", "--distributed-executor-backend=ray", resources=one)).code == 0
 
 

@@ -6,14 +6,13 @@ from typing import Any
 
 import attrs
 
-from kvbudget._registry.catalogue import cards_named
+from kvbudget._registry.catalogue import cards_named, list_cards
 from kvbudget.launches._commands import in_container
 from kvbudget.launches._grants import as_count
 from kvbudget.launches._launch import Launch, left_out, unresolved
 from kvbudget.launches._text import LARGEST_SOURCE, as_text, check_size
 
 _CARD_LABEL = re.compile(r"product|accelerator|(gpu|npu|chip)[._-]?(type|name|model)|/gpu$")
-_CARD_RESOURCE = re.compile(r"/(gpu|npu|ascend\w+)$", re.IGNORECASE)
 _SLICE_LABEL = re.compile(r"partition-size$|mig\.config$")
 
 
@@ -89,7 +88,10 @@ def _environment(
 
 def _granted(container: Mapping[str, Any]) -> int | None:
     limits = (container.get("resources") or {}).get("limits") or {}
-    counts = (as_count(as_text(n)) for name, n in limits.items() if _CARD_RESOURCE.search(name))
+    # A device plugin names its resource after the kind of card, or after its platform and chip.
+    platforms = "|".join({re.escape(card.platform) for card in list_cards()})
+    resource = re.compile(rf"/(gpu|npu|({platforms})\d\w*)$", re.IGNORECASE)
+    counts = (as_count(as_text(n)) for name, n in limits.items() if resource.search(name))
     return next(counts, None)
 
 
