@@ -49,6 +49,11 @@ def test_a_start_gives_the_allocators_figures_and_each_phase(run):
     assert sum(getattr(memory, part).bytes for part in parts) == memory.total.bytes
 
 
+def test_a_logged_line_comes_without_its_return(run):
+    """vLLM ends each inner line of a message so, and the command shows what follows a return."""
+    assert printed(run, r"print('a row of a table', end='\r\n')") == "a row of a table"
+
+
 def test_one_run_leaves_nothing_to_the_next(run):
     assert run() == run()
 

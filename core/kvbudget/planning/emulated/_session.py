@@ -123,7 +123,7 @@ class EngineProcess:
                     *lines, self._unread[descriptor] = (self._unread[descriptor] + data).split(
                         b"\n"
                     )
-                    for line in (each.decode(errors="replace") for each in lines):
+                    for line in (each.decode(errors="replace").rstrip("\r") for each in lines):
                         if descriptor == self._output:
                             self._last_lines.append(line)
                             log(line)
