@@ -12,7 +12,7 @@ from kvbudget import GiB, InputError, MiB, Profile
 from kvbudget.planning import dry_run, plan
 from kvbudget.planning.emulated import Session
 from kvbudget.testing import MemoryGuardError, memory_guard
-from tests.planning.models import CONFIGS, GEMMA3_27B, LLAMA_8B, QWEN3_8B
+from tests.planning.models import CONFIGS, FP8, GEMMA3_27B, LLAMA_8B, QWEN3_8B
 
 pytestmark = [pytest.mark.dry_run, pytest.mark.timeout(3600)]
 
@@ -80,6 +80,21 @@ def test_plan_takes_the_saved_profile(session, tmp_path):
     assert abs(planned.memory.kv_cache.bytes - started.memory.kv_cache.bytes) < GiB / 2
     history = pickle.loads(files["snapshot"].read_bytes())
     assert sum(each["total_size"] for each in history["segments"]) >= started.memory.weights.bytes
+
+
+def test_kernels_that_need_a_servers_compiler_are_chosen(session, model):
+    folder = model(SMALL, quantization_config=FP8 | {"activation_scheme": "dynamic"})
+    result = start(session, folder, *SHORT, "--enforce-eager")
+    assert any("DeepGemm" in each for each in result.backends), result.backends
+    assert result.warnings == ()
+
+
+def test_kernels_that_the_engine_turns_off_are_reported(model, tmp_path):
+    (rules := tmp_path / "rules.py").write_text("import os\nos.environ['CUDA_HOME'] = '/absent'\n")
+    folder = model(SMALL, quantization_config=FP8 | {"activation_scheme": "dynamic"})
+    result = start(None, folder, *SHORT, "--enforce-eager", rules=[rules])
+    assert not any("DeepGemm" in each for each in result.backends)
+    assert any(each.startswith("DeepGEMM (") for each in result.warnings)
 
 
 def test_each_pipeline_stage_runs(session, model):

@@ -19,6 +19,7 @@ _TOKENS = re.compile(r"KV cache size: ([\d,]+) tokens")
 _CHOICE = re.compile(
     r"(Using .{1,80}?(?:[Bb]ackend|Kernel|sampling)\b(?: for \w+)?|Selected \w+ for \w+)"
 )
+_TABLED = re.compile(r"^ +(?:linear|moe) +\| +\d+ \| (?!unquantized)(\w+)", re.MULTILINE)
 _LONGEST = re.compile(r"estimated maximum model length is (\d+)")
 _SHORT_BY = re.compile(r"([\d.]+) GiB KV cache is needed.*?\(([\d.]+) GiB")
 
@@ -43,6 +44,7 @@ def verdict(outcome: Outcome) -> Verdict:
     host, reports = outcome.host, outcome.reports
     chosen = [found[1] for found in map(_CHOICE.match, outcome.messages) if found]
     chosen = [each.partition(" ")[2] for each in chosen]
+    chosen += [name for each in outcome.messages for name in _TABLED.findall(each)]
     common: dict[str, Any] = {
         "device": host.card.name,
         "engine": host.engine,

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import re
 import traceback
 from contextlib import chdir, suppress
 from typing import Any
@@ -10,11 +11,13 @@ from vllm.v1.engine.core import EngineCore
 
 from kvbudget import InputError, UnsupportedError
 from kvbudget.planning import Verdict
-from kvbudget.planning.emulated import Host, Job
+from kvbudget.planning.emulated import Host, Job, Remark
 from kvbudget_vllm._dry_run import configuring
 from kvbudget_vllm._dry_run.failures import explain
 from kvbudget_vllm._dry_run.pipeline import Pipeline
 from kvbudget_vllm._dry_run.results import Outcome, verdict
+
+_DISABLED = re.compile(r"(\w+) kernels are disabled: (.*)")
 
 
 class _Core(EngineCore):  # type: ignore[misc]
@@ -26,7 +29,7 @@ class _Core(EngineCore):  # type: ignore[misc]
 
 
 def start(host: Host, job: Job) -> Verdict:
-    outcome = Outcome(host=host, job=job, messages=_listen())
+    outcome = Outcome(host=host, job=job, messages=_listen(host))
     pipeline = None
     try:
         host.begin("flags")
@@ -53,14 +56,16 @@ def start(host: Host, job: Job) -> Verdict:
     return verdict(outcome)
 
 
-def _listen() -> list[str]:
-    """Give a list that grows by each message that is logged."""
+def _listen(host: Host) -> list[str]:
+    """Give a list that grows by each message that is logged, and note kernels that are off."""
     messages, make_record = [], logging.getLogRecordFactory()
 
     def and_keep(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make_record(*args, **kwargs)
         with suppress(TypeError, ValueError):  # logging reports a bad format by itself.
-            messages.append(record.getMessage())
+            messages.append(message := record.getMessage())
+            if found := _DISABLED.match(message):
+                host.simulation.remark(Remark("library", f"{found[1]} ({found[2][:160]})"))
         return record
 
     logging.setLogRecordFactory(and_keep)

@@ -6,6 +6,7 @@ import inspect
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -16,6 +17,7 @@ import torch
 
 from kvbudget.planning.emulated import Remark, Simulation
 from kvbudget_fake._device.notices import unsupported
+from kvbudget_fake._emulation.rules import register_rule
 
 _UNBUILT = Path("/never-built")
 _SIZE = re.compile(r"(size|bytes)\w*$")
@@ -167,8 +169,11 @@ def _humming_kernels(operators: Any) -> None:
     launching = sys.modules["humming.ops.utils"]
     if hasattr(launching, "_get_precompiled_launcher_path"):  # Otherwise it would be compiled.
         launching.init_humming_launcher()
-    # Only through torch's operator are its results allocated in Python.
-    vars(sys.modules["humming.ops.gemm"])["_should_use_torch_op"] = lambda _: True
+    if gemm := sys.modules.get("humming.ops.gemm"):
+        # Only through torch's operator are its results allocated in Python.
+        vars(gemm)["_should_use_torch_op"] = lambda _: True
+    else:  # Humming 0.1.10 has the operator alone, and its body calls the launcher.
+        register_rule("humming::humming_gemm")(operators._humming_gemm_fake)
     for kernel in sys.modules["humming.jit.runtime"].KernelRuntime.__subclasses__():
         kernel.__post_init__ = kernel.__call__ = _nothing
         kernel.prepare_kernels = lambda *_, **__: torch.zeros(4, dtype=torch.int64, device="cpu")
@@ -189,12 +194,22 @@ def _minimax_attention(cache: Any) -> None:
     cache.Recipe.build = cache.Recipe.lookup = lambda recipe, *_: _UNBUILT / recipe.name
 
 
+def _toolkit() -> None:
+    """A server has these programs. Engines look for them, and do without kernels that need them."""
+    programs = Path(tempfile.mkdtemp(prefix="cuda-"), "bin")
+    programs.mkdir()
+    for name in "nvcc", "ninja":  # Neither is ever run. A link is executable on any file system.
+        (programs / name).symlink_to(sys.executable)
+    os.environ["CUDA_HOME"] = str(programs.parent)
+    os.environ["PATH"] = os.pathsep.join([str(programs), *os.get_exec_path()])
+
+
 def install(simulation: Simulation) -> None:
+    _toolkit()
     _flashinfer(simulation)
     major, minor = simulation.device.describe().compute_capability or (8, 0)
-    # Each would otherwise ask the driver, or look for this machine's own toolkit.
+    # It would otherwise ask the driver.
     os.environ["CUTE_DSL_ARCH"] = f"sm_{major}{minor}{'a' * (major >= 9)}"
-    os.environ["CUDA_HOME"] = str(_UNBUILT)
     simulation.on_import("torch.utils.cpp_extension", _extensions)
     simulation.on_import("tvm_ffi", _modules_never_built)
     simulation.on_import("vllm.third_party.fmha_sm100._jit_cache", _minimax_attention)
