@@ -37,6 +37,13 @@ def test_ascend_refuses_gemma_at_full_length(cli, model):
     assert "KV cache is needed" in result.json["problem"]
 
 
+def test_ascend_has_the_segments_that_it_asks_for(model, tmp_path):
+    """It sets the variable as it reads its config, for the workers that it then spawns."""
+    path = tmp_path / "history.pickle"
+    dry_run(model(SMALL), "910b3", engine=ASCEND, args=[*SHORT, "--enforce-eager"], snapshot=path)
+    assert {each["is_expandable"] for each in pickle.loads(path.read_bytes())["segments"]} == {True}
+
+
 def test_ascend_graph_capture_is_guarded(model, monkeypatch):
     """Two guards watch one start: the first allows what it takes, and the second less."""
     monkeypatch.setenv("PYTHONPATH", str(EXAMPLES))

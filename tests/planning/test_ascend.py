@@ -64,6 +64,14 @@ def test_the_engines_peak_and_cache(planned, name, engine, peak, cache):
     assert memory.kv_cache.bytes / GiB == pytest.approx(cache, abs=0.15)
 
 
+def test_weights_lie_in_expandable_segments(model):
+    """Ordinary segments would round each layer's 135 MiB matrix up. The engine reports 27.51."""
+    sizes = {"num_hidden_layers": 48, "hidden_size": 5120, "intermediate_size": 13824}
+    folder = model("qwen2", num_attention_heads=40, num_key_value_heads=8, **sizes)
+    weights = plan(folder, "ascend-910b-64gb", engine=NEW).memory.weights
+    assert weights.bytes / GiB == pytest.approx(27.51, abs=0.01)
+
+
 def test_several_groups_shrink_the_cache_but_not_what_the_card_holds(planned):
     """The engine refuses this, with 4.82 GiB against the 6.2 that a request needs."""
     settings = {"tensor_parallel_size": 2, "max_model_len": 131072, "enforce_eager": True}

@@ -78,6 +78,7 @@ class Work(NamedTuple):
     verified_rows: int = 0
     streams: int = 1
     short_prompts: bool = False
+    expandable_segments: bool = False
     scratch: Scratch = Scratch()
 
 
@@ -133,7 +134,8 @@ class _Rank:
     def __init__(self, work: Work) -> None:
         self._work = work
         allocator = f",allocator={work.allocator}" if work.allocator else ""
-        self._device: Any = open_device(f"fake:{_ROOM_BYTES}{allocator}")
+        segments = f",expandable_segments={work.expandable_segments}"
+        self._device: Any = open_device(f"fake:{_ROOM_BYTES}{allocator}{segments}")
         self._column_bytes = work.tokens * work.element_bytes
         self._hidden_bytes = work.hidden * self._column_bytes
         self._compile_bytes = self._reserved_growth_bytes = 0

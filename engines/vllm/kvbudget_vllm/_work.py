@@ -92,6 +92,7 @@ def describe_work(
         streams=residual_streams(model),
         kept_states=ceil_div(layers.stop, block) if block else 0,
         short_prompts=length < batch.tokens,
+        expandable_segments=request.card.platform == "ascend",  # vllm-ascend turns them on.
         scratch=scratch,
     )
     if features.speculation and last:

@@ -66,6 +66,11 @@ class Process:
             warn(f"the driver's pool under {config.backend} is estimated as expandable segments")
         self._configure(config)
 
+    def read_environment_afresh(self) -> None:
+        """Go on as a worker would that was spawned now, with the variables as they stand."""
+        self._has_read_environment = False
+        self.read_environment(for_good=False)
+
     def change_settings(self, text: str) -> None:
         """Do what torch's ``_set_allocator_settings`` does."""
         self.read_environment()

@@ -90,6 +90,7 @@ class Simulation:
         self._rank.link(ranks)
         yield
         Runtime.of(self.device.process)._user_pid = os.getpid()
+        self.device.process.read_environment_afresh()
 
     def record_history(self) -> None:
         start_history(self.device)

@@ -108,6 +108,7 @@ class Simulation(Protocol):
     def forking(self, ranks: Sequence[int] = (), /) -> AbstractContextManager[None]:
         """Let processes forked in the block use the card, each as a copy of its own.
 
+        Like spawned workers, all then take the allocator's settings from the present variables.
         Those that become these ``ranks`` can send host tensors to one another.
         """
 
