@@ -12,7 +12,7 @@ from kvbudget import GiB, InputError, MiB, Profile
 from kvbudget.planning import dry_run, plan
 from kvbudget.planning.emulated import Session
 from kvbudget.testing import MemoryGuardError, memory_guard
-from tests.planning.models import CONFIGS, FP8, GEMMA3_27B, LLAMA_8B, QWEN3_8B
+from tests.planning.models import CONFIGS, FP8, GEMMA3_27B, LLAMA_8B, QWEN3_8B, RECENT_CONFIGS
 
 pytestmark = [pytest.mark.dry_run, pytest.mark.timeout(3600)]
 
@@ -102,6 +102,13 @@ def test_kernels_that_the_engine_turns_off_are_reported(model, tmp_path):
     result = start(None, folder, *SHORT, "--enforce-eager", rules=[rules])
     assert not any("DeepGemm" in each for each in result.backends)
     assert any(each.startswith("DeepGEMM (") for each in result.warnings)
+
+
+def test_sparse_attention_starts_on_desktop_blackwell(model):
+    args = [*SHORT, "-tp", "8", "--kv-cache-dtype", "fp8", "--enforce-eager"]
+    result = dry_run(model(RECENT_CONFIGS["glm-5"]), "rtx-pro-6000", engine=NEWEST, args=args)
+    assert result.fits
+    assert "FlashInferMLASparseSM120Backend" in result.backends
 
 
 def test_each_pipeline_stage_runs(session, model):

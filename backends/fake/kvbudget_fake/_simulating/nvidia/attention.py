@@ -1,10 +1,13 @@
-"""What FlashAttention's and FlashMLA's compiled operators allocate. They ship no fakes."""
+"""What the attention libraries' compiled operators allocate. They ship no fakes."""
 
+import math
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from kvbudget.planning.emulated import Simulation
+from kvbudget.planning.emulated import Remark, Simulation
 
 _SCHEDULE_WIDTH, _TILE_HEADS = 8, 64
 
@@ -65,6 +68,21 @@ _RULES = {
 }
 
 
+def _sparse_plans(simulation: Simulation, module: Any) -> None:
+    """Compiled code plans FlashInfer's sparse kernel for SM120, within the caller's workspace."""
+
+    def plan(tensors: Any, *_: object, **__: object) -> SimpleNamespace:
+        simulation.remark(Remark("size", "the splits of flashinfer.sparse_mla_sm120"))
+        rows = tuple(tensors[0].shape[:2])
+        unsplit, sums = ((0,), torch.float32, 0, 16), (rows, torch.float32, 4 * math.prod(rows), 16)
+        return SimpleNamespace(workspace=(unsplit, unsplit, sums), execute=lambda *_: None)
+
+    module._functional_plan = plan
+
+
 def install(simulation: Simulation) -> None:
+    simulation.on_import(
+        "flashinfer.mla._sparse_mla_sm120._prepared", partial(_sparse_plans, simulation)
+    )
     for name, rule in _RULES.items():
         simulation.add_rule(name, rule)
