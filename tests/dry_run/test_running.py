@@ -4,6 +4,7 @@ import json
 import pickle
 import socket
 import sys
+import venv
 
 import pytest
 
@@ -163,6 +164,13 @@ def test_bad_input_is_refused_before_anything_is_built(cli, own_cache, arguments
     assert (result.code, result.out) == (2, "")
     assert reason in result.err
     assert not (own_cache / "engines").exists()
+
+
+def test_a_python_with_no_packages_is_said_to_lack_the_engine(cli, own_cache, tmp_path):
+    venv.create(tmp_path)
+    result = cli("dry-run", QWEN3_8B, "--device", "l4", "--python", tmp_path)
+    assert result.code == 2
+    assert "vllm is not installed for" in result.err
 
 
 def test_a_hub_id_gives_small_files_and_headers_but_no_weights_or_code(run, hub):  # noqa: F811

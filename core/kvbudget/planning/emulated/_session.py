@@ -17,8 +17,6 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import IO, Any, Self
 
-import psutil
-
 from kvbudget._errors import InputError, UnsupportedError
 from kvbudget._sharing.startup_lock import FOLDER_VARIABLE as LOCKS_VARIABLE
 from kvbudget._units import GiB, format_size
@@ -142,6 +140,8 @@ class EngineProcess:
         return lines[-1][:300] if lines else "it printed nothing"
 
     def _check_limits(self, deadline: float) -> None:
+        import psutil  # The engine's Python imports this module too, and may not have it.
+
         if time.monotonic() > deadline:
             raise UnsupportedError("the engine has not started after an hour; see --engine-log")
         with suppress(psutil.Error):
@@ -170,6 +170,8 @@ def without_secrets(variables: Mapping[str, str]) -> dict[str, str]:
 
 def waiting_guards() -> list[str]:
     """Give the folders in which ``memory_guard`` awaits a ``memory_section`` of a descendant."""
+    import psutil
+
     this, temporary = psutil.Process(), Path(tempfile.gettempdir())
     patterns = [f"kvbudget-guard-{each.pid}-*" for each in (this, *this.parents())]
     return sorted(str(found) for pattern in patterns for found in temporary.glob(pattern))
