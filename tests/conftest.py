@@ -10,6 +10,8 @@ from kvbudget.cli._main import main
 
 pytest_plugins = ["pytester"]
 
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
@@ -29,10 +31,9 @@ class CommandResult(NamedTuple):
 @pytest.fixture(scope="session")
 def shared():
     """The folder of reference data that may lie beside the checkout."""
-    folder = Path(__file__).resolve().parents[2] / "shared"
-    if not (folder / "data").is_dir():
+    if not (SHARED / "data").is_dir():
         pytest.skip("the reference data in ../shared is absent")
-    return folder
+    return SHARED
 
 
 @pytest.fixture
