@@ -18,7 +18,8 @@ from tests.planning.test_hub import hub  # noqa: F401
 
 pytest.importorskip("torch")
 
-VARIABLES = {"HF_TOKEN": "hush", "MAX_TOKENS": "5", "TRITON_CACHE_DIR": "/elsewhere"}
+SETTINGS = {"MAX_TOKENS": "5", "STREAM_TOKEN_THRESHOLD": "256", "DISABLE_COMPILE_CACHE": "1"}
+VARIABLES = {"HF_TOKEN": "hush", "TRITON_CACHE_DIR": "/elsewhere", **SETTINGS}
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +114,7 @@ def test_a_refusal_says_that_nothing_was_saved(run, tmp_path):
 
 def test_the_engine_gets_no_secret_and_no_folder_of_the_users(run):
     seen = json.loads(printed(run, "import json, os; print(json.dumps(dict(os.environ)))"))
-    assert seen.keys() & VARIABLES == {"MAX_TOKENS"}
+    assert seen.keys() & VARIABLES == SETTINGS.keys()
     assert "/kvbudget-" in seen["HOME"]
 
 

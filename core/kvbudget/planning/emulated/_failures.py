@@ -12,7 +12,7 @@ from kvbudget.planning.emulated._contract import Remark
 _LONGEST_MESSAGE = 1500
 _REFUSALS = ValueError, NotImplementedError, RuntimeError, AssertionError
 _ABSENT_PACKAGE = re.compile(
-    r"not installed|\binstall\b(?!.*transformers)|(failed to|could not|cannot) import",
+    r"(not|be) installed|\binstall\b(?!.*transformers)|(failed to|could not|cannot) import",
     re.IGNORECASE,
 )
 

@@ -26,7 +26,7 @@ from kvbudget.planning.emulated._wire import send
 _GROUPS = "kvbudget.backends.v1", "kvbudget.engines.v1"
 # Pure Python that kvbudget needs. The engine's own copies come first.
 _SPARE_PACKAGES = "attr", "attrs", "stevedore", "filelock"
-_SECRET = re.compile(r"TOKEN(?!S|IZ)|SECRET|PASSW|CREDENTIAL|_KEY$", re.IGNORECASE)
+_SECRET = re.compile(r"TOKEN(?!S|IZ|_THRESHOLD|_IDS)|SECRET|PASSW|CREDENTIAL|_KEY$", re.IGNORECASE)
 _LONGEST_SECONDS = 3600
 _MOST_HOST_BYTES = 16 * GiB
 
@@ -203,7 +203,9 @@ def _with_places(setup: dict[str, Any], folder: Path) -> dict[str, Any]:
     # Libraries take their caches' folders from such variables, and otherwise from the home.
     moved = re.compile(r"^XDG_|_(CACHE|DIR|ROOT|BASE|HOME)$|CACHE_PATH$|^TE?MP$")
     variables = {
-        name: value for name, value in setup["variables"].items() if not moved.search(name)
+        name: value
+        for name, value in setup["variables"].items()
+        if not moved.search(name) or re.fullmatch(r"(?i)\d+|true|false", value.strip())
     }
     return setup | {
         "own_packages": _folders_of(re.split(r"[.:]", each)[0] for each in modules),
