@@ -102,16 +102,27 @@ def format_of(tensor: Any) -> int:
     return int(getattr(tensor.untyped_storage(), "npu_format", FORMATS["ND"]))
 
 
-def cast_format(tensor: torch.Tensor, acl_format: Any, *_: Any, **__: Any) -> torch.Tensor:
+def _stored_count(shape: torch.Size, itemsize: int, code: int) -> int:
     """The fractal format keeps a matrix in padded tiles of 16 by 16, or by 32 single bytes."""
-    code, count = format_of(acl_format), tensor.numel()
-    if format_of(tensor) == code:
+    if code != FORMATS["FRACTAL_NZ"] or len(shape) < 2:
+        return int(shape.numel())
+    rows, columns = shape[-2:]
+    tiled = round_up(rows, 16) * round_up(columns, 32 if itemsize == 1 else 16)
+    return int(shape[:-2].numel() * tiled)
+
+
+def cast_format(tensor: torch.Tensor, acl_format: Any, *_: Any, **__: Any) -> Any:
+    if format_of(tensor) == format_of(acl_format):
         return tensor
-    if code == FORMATS["FRACTAL_NZ"] and tensor.dim() >= 2 and count:
-        rows, columns = tensor.shape[-2:]
-        padded = round_up(rows, 16) * round_up(columns, 32 if tensor.itemsize == 1 else 16)
-        count = count // (rows * columns) * padded
-    result = tensor.new_empty(count)[: tensor.numel()].view(tensor.shape).detach().copy_(tensor)
+    options = {"dtype": tensor.dtype, "device": tensor.device, "acl_format": acl_format}
+    return empty_with_format(tensor.shape, **options).copy_(tensor)
+
+
+def empty_with_format(size: Any, *, acl_format: Any = FORMATS["ND"], **options: Any) -> Any:
+    options.pop("base_addr_aligned_kb", None)
+    code, shape = format_of(acl_format), torch.Size(size)
+    count = _stored_count(shape, (options.get("dtype") or torch.get_default_dtype()).itemsize, code)
+    result = torch.empty(count, **options)[: shape.numel()].view(shape).detach()
     result.untyped_storage().npu_format = code
     return result
 

@@ -69,6 +69,7 @@ def _members() -> dict[str, dict[str, Any]]:
             "Format": enum.IntEnum("Format", operators.FORMATS),
             "npu_format_cast": operators.cast_format,
             "npu_format_cast_": operators.set_format,
+            "empty_with_format": operators.empty_with_format,
             "get_npu_format": operators.format_of,
         },
         "_C": {

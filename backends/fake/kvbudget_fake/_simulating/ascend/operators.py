@@ -11,6 +11,7 @@ import torch
 from kvbudget.planning.emulated import Remark, Simulation
 from kvbudget_fake._emulation.launching import cannot_run
 from kvbudget_fake._emulation.rules import rule_for
+from kvbudget_fake._emulation.tensors import operand
 
 # These write into an argument. Their schemas are inferred in C++, so the wheel has no text of them.
 _IN_PLACE = """
@@ -75,6 +76,21 @@ def _add_linear_attention(simulation: Simulation) -> None:
     vars(sys.modules["fla_npu.ops.ascendc"])["__getattr__"] = find
 
 
+def _spread_unknown_routes(simulation: Simulation) -> None:
+    """Engines count the tokens of each expert, and size an all-to-all by those counts."""
+    count = torch.histc
+
+    def histc(values: torch.Tensor, bins: int = 100, *args: Any, **kwargs: Any) -> Any:
+        if values.is_floating_point() or values.is_cpu or operand(values).known:
+            return count(values, bins, *args, **kwargs)
+        simulation.remark(Remark("other", "Tokens were taken to spread evenly over the experts"))
+        share, rest = divmod(values.numel(), bins)
+        counts = [share + (each < rest) for each in range(bins)]
+        return torch.tensor(counts, dtype=values.dtype, device=values.device)
+
+    torch.histc = histc
+
+
 def install(simulation: Simulation) -> None:
     def workspace(call: Any) -> torch.Tensor:
         simulation.remark(Remark("size", "attention's workspace, which CANN sizes"))
@@ -86,3 +102,4 @@ def install(simulation: Simulation) -> None:
         simulation.add_rule(name, workspace)
     simulation.add_rule("npu::npu_kv_rmsnorm_rope_cache", _norm_and_cache)
     _add_linear_attention(simulation)
+    _spread_unknown_routes(simulation)
