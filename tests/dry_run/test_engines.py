@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from kvbudget import GiB, InputError, MiB, Profile
+from kvbudget import GiB, InputError, MiB, Profile, UnsupportedError
 from kvbudget.planning import dry_run, plan
 from kvbudget.planning.emulated import Session
 from kvbudget.testing import MemoryGuardError, memory_guard
@@ -28,6 +28,10 @@ def session():
         yield kept
 
 
+def has_assumed(result, words):
+    return any(words in each.text for each in result.assumptions)
+
+
 def test_ascend_refuses_gemma_at_full_length(cli, model):
     flags = ["--device", "ascend-910b-64gb", "--engine", ASCEND, "-tp", "2", "--enforce-eager"]
     folder = model(GEMMA3_27B, max_position_embeddings=131072)
@@ -42,6 +46,22 @@ def test_ascend_has_the_segments_that_it_asks_for(model, tmp_path):
     path = tmp_path / "history.pickle"
     dry_run(model(SMALL), "910b3", engine=ASCEND, args=[*SHORT, "--enforce-eager"], snapshot=path)
     assert {each["is_expandable"] for each in pickle.loads(path.read_bytes())["segments"]} == {True}
+
+
+def test_ascend_runs_as_its_build_for_the_card(model):
+    """On a 310P it keeps half of what is left for its kernels' workspaces."""
+    args = [*SHORT, "--enforce-eager", "--dtype", "float16"]
+    result = dry_run(model(SMALL), "ascend-310p", engine=ASCEND, args=args)
+    assert result.fits
+    assert result.memory.kv_cache.bytes < result.memory.total.bytes / 2
+    assert has_assumed(result, "as if for 310P")
+
+
+def test_ascend_spreads_experts_by_its_own_exchange(model):
+    args = [*SHORT, "--enforce-eager", "-tp", "2", "-dp", "2", "-ep"]
+    result = dry_run(model("qwen3-moe", num_hidden_layers=3), "910c", engine=ASCEND, args=args)
+    assert result.fits
+    assert not has_assumed(result, "FlashInfer")
 
 
 def test_ascend_graph_capture_is_guarded(model, monkeypatch):
@@ -111,6 +131,41 @@ def test_sparse_attention_starts_on_desktop_blackwell(model):
     assert "FlashInferMLASparseSM120Backend" in result.backends
 
 
+def test_a_wheel_without_deep_gemm_gives_no_false_refusal(model):
+    args = [*SHORT, "--enforce-eager"]
+    with pytest.raises(UnsupportedError, match=r"lacks a library.*DeepGEMM"):
+        dry_run(model(RECENT_CONFIGS["deepseek-v3.2"]), "h200", engine="vllm-0.19.0", args=args)
+    folder = model(SMALL, quantization_config=FP8 | {"activation_scheme": "dynamic"})
+    result = dry_run(folder, "h200", engine="vllm-0.19.0", args=args)
+    assert any(each.startswith("DeepGEMM (") for each in result.warnings)
+
+
+@pytest.mark.parametrize(("card", "linked"), [("gb200", True), ("b200", False)])
+def test_only_a_rack_exchanges_tokens_over_nvlink_between_nodes(cli, model, card, linked):
+    args = [*SHORT, "--enforce-eager", "-dp", "8", "--data-parallel-size-local", "4", "-ep"]
+    started = dry_run(model("qwen3-moe"), card, engine=NEWEST, args=args)
+    planned = cli("plan", model("qwen3-moe"), "--device", card, *args, "--json").json
+    assert has_assumed(started, "exchange between experts") == linked
+    assert any("over NVLink" in each for each in planned["notes"]) == linked
+
+
+def test_hoppers_on_two_nodes_share_no_all_reduce_buffer(session, model):
+    alone = start(session, model(SMALL), *SHORT, "-tp", "16")
+    spread = start(session, model(SMALL), *SHORT, "-tp", "16", "--nnodes", "2")
+    assert has_assumed(alone, "all-reduce buffers") and has_assumed(alone, "give --nnodes")
+    assert not has_assumed(spread, "all-reduce buffers") and not has_assumed(spread, "--nnodes")
+
+
+def test_a_head_beside_a_tied_embedding_widens_the_weights(session, model):
+    folder, shape = model(SMALL), [SMALL["vocab_size"], SMALL["hidden_size"]]
+    nbytes = 2 * shape[0] * shape[1]
+    tensor = {"dtype": "BF16", "shape": shape, "data_offsets": [0, nbytes]}
+    header = json.dumps({"lm_head.weight": tensor}).encode()
+    (folder / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    weights = start(session, folder, *SHORT, "--enforce-eager").memory.weights
+    assert weights.high - weights.bytes == nbytes
+
+
 def test_each_pipeline_stage_runs(session, model):
     result = start(session, model(SMALL, num_hidden_layers=5), *SHORT, "-pp", "2", "-tp", "2")
     assert result.cards == 4
@@ -158,7 +213,7 @@ def test_a_connector_dials_no_peer(model, tmp_path, monkeypatch):
         result = start(None, model(SMALL), *SHORT, "--enforce-eager", *flag)
         assert select.select([peer], [], [], 0)[0] == []
     assert result.fits, result.problem
-    assert any("Dialler was not started" in each.text for each in result.assumptions)
+    assert has_assumed(result, "Dialler was not started")
 
 
 def test_the_example_worker_starts(model, monkeypatch):

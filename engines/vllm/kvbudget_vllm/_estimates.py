@@ -52,6 +52,12 @@ def hccl_buffers(size_mib: int | None, ranks: int) -> Figure:
     return around(extra, 0, 2 * extra) if extra else known(0, "exact")
 
 
+def exchange_buffers(ranks: int, tokens: int, hidden: int) -> Figure:
+    """FlashInfer's hold each rank's batch: as sent, in 4 to 16 bits, and as returned, in 16."""
+    values = ranks * tokens * hidden
+    return around(3 * values, values, values)
+
+
 def workspaces(nbytes: int) -> Figure:
     """These are the Triton expert kernels' buffers; other kernels need less."""
     return around(nbytes, 0.6 * nbytes, 0.25 * nbytes)

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from kvbudget import GiB, InputError, MiB, UnsupportedError, format_size
 from kvbudget.models import Config, Experts, ceil_div
 from kvbudget_vllm._allowances import Allowance, Worker
+from kvbudget_vllm._estimates import exchange_buffers
+from kvbudget_vllm._hardware import cuda_major
 from kvbudget_vllm._matrices import stored_matrices
 
 _GATHERING = ("auto", "allgather_reducescatter", "naive", "pplx")
@@ -20,12 +22,34 @@ def allowances(worker: Worker) -> Iterator[Allowance]:
     settings = worker.settings
     if settings.enable_eplb:
         yield from _balancing(worker)
+    if settings.data_parallel_size > 1 and _exchanges_over_nvlink(worker):
+        yield _exchanging(worker)
+        return
     if settings.data_parallel_size == 1 or settings.all2all_backend in _GATHERING:
         return
     if settings.all2all_backend not in _WITH_BUFFERS:
         raise UnsupportedError(f"--all2all-backend {settings.all2all_backend:.60} is not modelled")
     if settings.enable_expert_parallel:
         yield _dispatching(worker)
+
+
+def _exchanges_over_nvlink(worker: Worker) -> bool:
+    _, release, settings, features, _ = worker
+    if not settings.enable_expert_parallel or features.card.platform != "cuda":
+        return False
+    if settings.all2all_backend != "auto":
+        return settings.all2all_backend == "flashinfer_nvlink_one_sided"
+    is_local = settings.data_parallel_size_local in (0, settings.data_parallel_size)
+    linked = "multi_node_nvlink" in features.card.features or (settings.nnodes == 1 and is_local)
+    return release.prefers_nvlink_exchange and cuda_major(features.card) == 10 and linked
+
+
+def _exchanging(worker: Worker) -> Allowance:
+    features, split = worker.features, worker.features.parallel.split
+    ranks = split.ranks * split.expert_replicas
+    size = exchange_buffers(ranks, features.batch.tokens, features.model.hidden)
+    note = f"Sending tokens to experts over NVLink takes about {format_size(size.bytes)} a rank."
+    return Allowance(note, "non_torch", size.bytes, size.bytes - size.low, size.high - size.bytes)
 
 
 def _dispatching(worker: Worker) -> Allowance:

@@ -48,6 +48,8 @@ class Release:
     # Whether FlashInfer runs unquantized experts on Hopper, rather than Triton.
     fuses_hopper_experts: bool = False
     copies_latent_weights: bool = False
+    # Whether data-centre Blackwell sends tokens to experts over NVLink unless told otherwise.
+    prefers_nvlink_exchange: bool = False
     yarn_extends_context: bool
     # A card's batched tokens and sequences, for the server or offline.
     batch_defaults: Callable[[Card, bool], tuple[int, int]]

@@ -129,6 +129,7 @@ def _others():
         ("deepseek-v3", "h200", f"-dp 4 -ep {_EAGER}"),
         ("deepseek-v3", "h200", f"-dp 2 -tp 2 -ep {_EAGER}"),
         ("minimax-m2", "b200", f"-dp 2 -ep --all2all-backend allgather_reducescatter {_EAGER}"),
+        ("minimax-m2", "b200", f"-dp 4 -ep {_EAGER}"),
         ("qwen3-moe", "h200", f"-tp 4 -ep {eplb} {_EAGER}"),
         ("deepseek-v3", "h200", f"-tp 4 -dcp 4 {_EAGER}"),
         ("qwen3-moe", "h200", f"-tp 8 -dcp 2 {_EAGER}"),

@@ -12,8 +12,9 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from kvbudget import GiB, InputError
 from kvbudget.planning import Assumption
-from kvbudget.planning.emulated import Failure, Host, Job
+from kvbudget.planning.emulated import Failure, Host, Job, Remark
 from kvbudget_vllm._dry_run.failures import FailureError
+from kvbudget_vllm._dry_run.topology import place_ranks
 from kvbudget_vllm._flags import command_line
 from kvbudget_vllm._former_flags import modernized
 from kvbudget_vllm._releases import ASCEND_RELEASES, RELEASES, v0_36
@@ -127,10 +128,12 @@ def make_config(host: Host, job: Job, flags: Any, warnings: list[str]) -> tuple[
             "quantization; check that the files are complete, or give --quantization."
         )
     cards = config.parallel_config.world_size * config.parallel_config.data_parallel_size
+    place_ranks(host, config)
     _as_first_rank(config)
     config.parallel_config.disable_custom_all_reduce = True
     config.kernel_config.enable_flashinfer_autotune = False  # It only times kernels.
     _leave_out_connectors(host, config)
+    _look_for_deep_gemm(host, config)
     return config, cards
 
 
@@ -172,6 +175,16 @@ def _as_first_rank(config: Any) -> None:
         if not config.model_config.is_moe:
             parallel.nnodes = parallel.nnodes_within_dp
             parallel.data_parallel_size = parallel.data_parallel_size_local = 1
+
+
+def _look_for_deep_gemm(host: Host, config: Any) -> None:
+    """Early wheels leave it to vLLM's image, and vLLM says nothing of doing without."""
+    from vllm.utils.import_utils import has_deep_gemm
+
+    major, _ = host.card.compute_capability or (0, 0)
+    has_block_scales = getattr(config.quant_config, "weight_block_size", None)
+    if has_block_scales and major in (9, 10) and not has_deep_gemm():
+        host.simulation.remark(Remark("library", "DeepGEMM (it is not installed)"))
 
 
 def _leave_out_connectors(host: Host, config: Any) -> None:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from kvbudget.planning.emulated import Host
-from kvbudget_vllm._dry_run import operators
+from kvbudget_vllm._dry_run import operators, topology
 
 # What most start-ups go on to import. A release may lack any of these.
 _USUAL_ON_CUDA = """
@@ -37,6 +37,7 @@ def _placeholder(name: str) -> type:
 def load_vllm(host: Host, *, for_many: bool) -> None:
     """vLLM copies names with ``from x import y``, so each is replaced as its module appears."""
     operators.add_rules(host.simulation)
+    topology.describe_hosts(host)
     all_reduce = dist.all_reduce
 
     def fill_table(tensor: torch.Tensor, *args: Any, group: Any = None, **kwargs: Any) -> Any:
@@ -50,7 +51,7 @@ def load_vllm(host: Host, *, for_many: bool) -> None:
         return tensor
 
     def join_ranks(state: Any) -> None:
-        state.in_the_same_node_as = lambda group, source_rank=0: [True] * group.size()
+        state.in_the_same_node_as = topology.in_the_same_node_as
         state.GroupCoordinator.cpu_all_reduce_ = reduce_on_host
 
     def skip_queue(module: Any) -> None:

@@ -12,7 +12,6 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 from kvbudget.planning import Assumption, Figure
 from kvbudget.planning.emulated import Host, Job, Meter
 from kvbudget.planning.toolkit import (
-    around,
     estimate_communicator,
     estimate_multicast,
     estimate_non_torch,
@@ -20,7 +19,7 @@ from kvbudget.planning.toolkit import (
 from kvbudget_vllm._dry_run.compiling import Compiler
 from kvbudget_vllm._dry_run.graphs import Graphs
 from kvbudget_vllm._dry_run.weights import use_dummy_weights
-from kvbudget_vllm._estimates import hccl_buffers
+from kvbudget_vllm._estimates import exchange_buffers, hccl_buffers
 
 _PHASES = {
     "determine_available_memory": "profile",
@@ -64,7 +63,10 @@ class Stage:
         host.simulation.on_communicator(self._add_communicator)
         use_dummy_weights(host, config)
         Compiler(host, config, self._meter, cold=job.cold).on_compile = self._compiled
-        self._exchanges_over_nvlink = _replace_nvlink_exchange(config)
+        # vllm-ascend names such an exchange only to turn another feature off.
+        self._exchanges_over_nvlink = host.card.platform == "cuda" and _replace_nvlink_exchange(
+            config
+        )
         # FlashInfer's all-reduce shares memory between processes, so only its workspace is taken.
         self._reduces_by_flashinfer = getattr(envs, _FLASHINFER_ALL_REDUCE, False)
         os.environ[_FLASHINFER_ALL_REDUCE] = "0"
@@ -169,13 +171,14 @@ class Stage:
 
 
 def _all_reduce_buffers() -> int:
-    """FlashInfer's mnnvl workspace is one buffer, and its trtllm workspace three."""
+    """FlashInfer's mnnvl workspace is one buffer, and trtllm's three. vLLM may choose neither."""
     from vllm.distributed import get_tp_group
     from vllm.distributed.device_communicators import flashinfer_all_reduce
 
     choose: Any = getattr(flashinfer_all_reduce, "_resolve_fi_ar_backend", lambda: "trtllm")
     chosen = choose(get_tp_group().cpu_group) if inspect.signature(choose).parameters else choose()
-    return 1 if "mnnvl" in chosen else 3
+    name = chosen[0] if isinstance(chosen, tuple) else chosen
+    return 0 if name is None else 1 if name == "mnnvl" else 3
 
 
 def _replace_nvlink_exchange(config: Any) -> bool:
@@ -184,20 +187,17 @@ def _replace_nvlink_exchange(config: Any) -> bool:
     parallel = config.parallel_config
     if not (parallel.all2all_backend or "").startswith(("flashinfer_nvlink", "flashinfer_all2all")):
         return False
+    if not parallel.use_sequence_parallel_moe:  # Gathering would turn it on.
+        type(parallel).use_sequence_parallel_moe = False
     for each in filter(None, (parallel, drafter)):
         each.all2all_backend = "allgather_reducescatter"
     return bool(parallel.enable_expert_parallel and parallel.data_parallel_size > 1)
 
 
 def _exchange_buffers(config: Any) -> Figure:
-    """They hold a batch from each rank: as sent, in 4 to 16 bits, and as returned, in 16."""
     ranks = config.parallel_config.data_parallel_size * config.parallel_config.tensor_parallel_size
-    values = (
-        ranks
-        * config.scheduler_config.max_num_batched_tokens
-        * config.model_config.get_hidden_size()
-    )
-    return around(3 * values, values, values)
+    tokens = config.scheduler_config.max_num_batched_tokens
+    return exchange_buffers(ranks, tokens, config.model_config.get_hidden_size())
 
 
 def _storage_bytes(caches: Any) -> int | None:

@@ -31,10 +31,23 @@ def use_dummy_weights(host: Host, config: Any) -> None:
         load(loader, model, model_config)
         if model_config.model != config.model_config.model:
             _settle_sharing(host, config, model, model_config)
+        elif hasattr(model_config, "maybe_untie_word_embeddings"):
+            _doubt_tying(host, config)
 
     for module in weight_utils, dummy_loader:
         module.initialize_single_dummy_weight = fill_if_small
     dummy_loader.DummyModelLoader.load_weights = load_weights
+
+
+def _doubt_tying(host: Host, config: Any) -> None:
+    """vLLM loads a head that is saved beside a tied embedding, and keeps it if the two differ."""
+    model = config.model_config
+    tied = getattr(model.hf_config, "tie_word_embeddings", False)
+    if tied and any(each.endswith("lm_head.weight") for each in _tensor_names(Path(model.model))):
+        nbytes = model.get_vocab_size() * model.get_hidden_size() * model.dtype.itemsize
+        nbytes //= config.parallel_config.tensor_parallel_size
+        text = "The checkpoint's head was taken to be a copy of the embedding that it is tied to."
+        host.assume(Assumption(text=text, figure="weights", above_bytes=nbytes))
 
 
 def _settle_sharing(host: Host, config: Any, draft: Any, draft_config: Any) -> None:

@@ -70,6 +70,7 @@ RELEASE = attrs.evolve(
         any_name=True,
     ),
     fuses_hopper_experts=True,
+    prefers_nvlink_exchange=True,
     backends=_BACKENDS,
     backends_share_a_preference=True,
     checkpoints_delta_nets=_checkpoints,
