@@ -48,9 +48,10 @@ def test_ascend_has_the_segments_that_it_asks_for(model, tmp_path):
     assert {each["is_expandable"] for each in pickle.loads(path.read_bytes())["segments"]} == {True}
 
 
-def test_ascend_runs_as_its_build_for_the_card(model):
+@pytest.mark.parametrize("flags", ["", "-tp 2 --enforce-eager"])
+def test_ascend_runs_as_its_build_for_the_card(model, flags):
     """On a 310P it keeps half of what is left for its kernels' workspaces."""
-    args = [*SHORT, "--enforce-eager", "--dtype", "float16"]
+    args = [*SHORT, "--dtype", "float16", *flags.split()]
     result = dry_run(model(SMALL), "ascend-310p", engine=ASCEND, args=args)
     assert result.fits
     assert result.memory.kv_cache.bytes < result.memory.total.bytes / 2
@@ -58,10 +59,21 @@ def test_ascend_runs_as_its_build_for_the_card(model):
 
 
 def test_ascend_spreads_experts_by_its_own_exchange(model):
-    args = [*SHORT, "--enforce-eager", "-tp", "2", "-dp", "2", "-ep"]
-    result = dry_run(model("qwen3-moe", num_hidden_layers=3), "910c", engine=ASCEND, args=args)
+    args = [
+        *SHORT,
+        "--enforce-eager",
+        "-tp",
+        "2",
+        "-dp",
+        "2",
+        "-ep",
+        "--max-num-batched-tokens=16384",
+    ]
+    result = dry_run(
+        model("qwen3-moe", num_hidden_layers=3, num_experts=128), "910c", engine=ASCEND, args=args
+    )
     assert result.fits
-    assert not has_assumed(result, "FlashInfer")
+    assert has_assumed(result, "spread evenly") and not has_assumed(result, "FlashInfer")
 
 
 def test_ascend_graph_capture_is_guarded(model, monkeypatch):

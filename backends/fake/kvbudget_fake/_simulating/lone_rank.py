@@ -114,14 +114,14 @@ class LoneRank:
         objects[:] = self._gather(list(objects), group)[source]
 
     def _all_reduce(
-        self, tensor: Any, op: Any = dist.ReduceOp.SUM, group: Any = None, **named: Any
+        self, tensor: Any, op: Any = dist.ReduceOp.SUM, group: Any = None, *more: Any, **named: Any
     ) -> Any:
         if tensor.is_cpu and op in (dist.ReduceOp.MIN, dist.ReduceOp.MAX):
             values = torch.tensor(
                 self._gather(tensor.tolist(), group), dtype=tensor.dtype, device="cpu"
             )
             tensor.copy_(values.amin(0) if op == dist.ReduceOp.MIN else values.amax(0))
-        return self._torchs["all_reduce"](tensor, op, group, **named)
+        return self._torchs["all_reduce"](tensor, op, group, *more, **named)
 
     def _send(
         self, tensor: Any, dst: Any = None, group: Any = None, tag: int = 0, **named: Any

@@ -16,7 +16,8 @@ from kvbudget_fake._emulation.tensors import operand
 # These write into an argument. Their schemas are inferred in C++, so the wheel has no text of them.
 _IN_PLACE = """
     matmul_add_fp32 flash_attention flash_attention_unpad group_topk paged_attention
-    paged_attention_splitfuse reshape_and_cache rotary_embedding
+    paged_attention_splitfuse reshape_and_cache rotary_embedding flash_attention_v3
+    flash_attention_unpad_v2 paged_attention_splitfuse_v2
 """
 _WORKSPACES = (
     "npu::_npu_fused_infer_attention_score_get_max_workspace",
