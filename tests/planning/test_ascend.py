@@ -7,7 +7,7 @@ import pytest
 
 from kvbudget import GiB, InputError, MiB
 from kvbudget.planning import choose_engine, plan
-from tests.planning.models import GEMMA3_27B
+from tests.planning.models import GEMMA3_27B, LLAMA_8B
 
 OLD, NEW = "vllm-ascend-0.23", "vllm-ascend-0.35"
 SEVEN = {"kv_cache_memory_bytes": 7_000_000_000}
@@ -70,6 +70,15 @@ def test_weights_lie_in_expandable_segments(model):
     folder = model("qwen2", num_attention_heads=40, num_key_value_heads=8, **sizes)
     weights = plan(folder, "ascend-910b-64gb", engine=NEW).memory.weights
     assert weights.bytes / GiB == pytest.approx(27.51, abs=0.01)
+
+
+def test_a_310p_copies_the_embeddings_and_samples_without_triton(model):
+    """The engine reports 16.91 GiB of weights, a peak of 1.39 and a cache of 10.69."""
+    settings = {"dtype": "float16", "enforce_eager": True, "max_model_len": 8192}
+    memory = plan(model(LLAMA_8B), "ascend-310p", engine=NEW, **settings).memory
+    assert memory.weights.bytes / GiB == pytest.approx(16.91, abs=0.01)
+    assert memory.activations.bytes / GiB == pytest.approx(1.39, abs=0.05)
+    assert memory.kv_cache.bytes / GiB == pytest.approx(10.69, abs=0.05)
 
 
 def test_several_groups_shrink_the_cache_but_not_what_the_card_holds(planned):

@@ -85,5 +85,9 @@ def plugged_into(vllm: Release, **changes: Any) -> Release:
         Indexer: "sparse attention on the 310P",
     }
     return release.vary(
-        "310p", backends=_ON_310P, reads_cache_bytes=False, unmodelled_parts=unmodelled
+        "310p",
+        backends=_ON_310P,
+        copies_embeddings=True,
+        reads_cache_bytes=False,
+        unmodelled_parts=unmodelled,
     )

@@ -48,6 +48,8 @@ class Release:
     # Whether FlashInfer runs unquantized experts on Hopper, rather than Triton.
     fuses_hopper_experts: bool = False
     copies_latent_weights: bool = False
+    # Whether an unquantized model's embedding and head each keep a second copy, in another layout.
+    copies_embeddings: bool = False
     # Whether data-centre Blackwell sends tokens to experts over NVLink unless told otherwise.
     prefers_nvlink_exchange: bool = False
     yarn_extends_context: bool

@@ -71,6 +71,9 @@ def describe_work(
     inputs = token_counts // 32 + _INPUT_BYTES + blas_workspace_bytes(request.card)
     scratch = _scratch.scratch(features, spreads_prompts=release.spreads_prompts)
     copies = _loading.latent_copies(features, layers) if release.copies_latent_weights else ()
+    table_bytes = rows * model.embedding_width * element_bytes
+    if release.copies_embeddings and not features.weights.quantization:
+        copies = (*copies, *[table_bytes] * (first + last))
     block = model.config.optional_size("attn_res_block_size")  # Each one's output is kept.
     work = Work(
         allocator=request.card.allocator,
@@ -87,7 +90,7 @@ def describe_work(
         prompt_logits=prompt_logits if last and warms_up else None,
         compiles=compiles,
         warms_up=warms_up,
-        compiled_embedding_bytes=rows * model.embedding_width * element_bytes if charged else 0,
+        compiled_embedding_bytes=table_bytes if charged else 0,
         expert_batches=split.expert_replicas,
         streams=residual_streams(model),
         kept_states=ceil_div(layers.stop, block) if block else 0,

@@ -25,6 +25,12 @@ def _sampler(device: CachedAllocation, logits: Logits) -> None:
     spike(device, logits.nbytes, floats, floats)
 
 
+def _sampler_on_310p(device: CachedAllocation, logits: Logits) -> None:
+    """Without Triton, penalties take two counts in int64, their masks and five float32 copies."""
+    floats = logits._replace(element_bytes=4).nbytes
+    spike(device, logits.nbytes, floats, *[2 * floats, floats // 4] * 2, *[floats] * 5)
+
+
 def _on_310p(usage: Usage) -> Budget:
     costs = {"consumed": usage.consumed_bytes, "transient": usage.transient_bytes}
     return _ascend.halved(usage.budget("default", costs))
@@ -45,6 +51,7 @@ RELEASE = _ascend.plugged_into(
 ).vary(
     "310p",
     rule=_on_310p,
+    sampler=_sampler_on_310p,
     refusals=(*v0_35.RELEASE.refusals, _only_tensor_parallel),
     groups_share_memory=lambda model: False,
 )
