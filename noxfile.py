@@ -101,7 +101,7 @@ def dry_run(session):
 
 @nox.session
 def dry_run_all(session):
-    """Four releases' start-ups, their errors against logs, and their cost. Needs 30 GB of disk."""
+    """Six releases' start-ups, their errors against logs, and their cost. Needs 45 GB of disk."""
     _install(session, *PYTEST, "-e", ".")
     session.run("pytest", "-m", "dry_run", "-rP", "tests/dry_run", *session.posargs)
     session.run("python", "-m", "benchmarks", "dry_run")
