@@ -70,10 +70,10 @@ def describe_work(
     # That runner also has a bit for each of those counts, its inputs, and cuBLAS's workspace.
     inputs = token_counts // 32 + _INPUT_BYTES + blas_workspace_bytes(request.card)
     scratch = _scratch.scratch(features, spreads_prompts=release.spreads_prompts)
-    copies = _loading.latent_copies(features, layers) if release.copies_latent_weights else ()
+    copies = [*_loading.latent_copies(features, layers)] if release.copies_latent_weights else []
     table_bytes = rows * model.embedding_width * element_bytes
     if release.copies_embeddings and not features.weights.quantization:
-        copies = (*copies, *[table_bytes] * (first + last))
+        copies += [table_bytes] * (first + last)
     block = model.config.optional_size("attn_res_block_size")  # Each one's output is kept.
     work = Work(
         allocator=request.card.allocator,
