@@ -2,7 +2,9 @@
 
 import nox
 
+nox.needs_version = ">=2026.12.24"
 nox.options.sessions = ["lint", "tests", "ascend", "dry_run"]
+nox.options.parallel = 2
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
@@ -33,7 +35,7 @@ SGLANG_IMPORTS = """
 VLLM_OFFLINE = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 def lint(session):
     """Style, types and import rules."""
     session.install("-e", ".[lint]", "pytest")
@@ -43,14 +45,14 @@ def lint(session):
     session.run("lint-imports")
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 def tests(session):
     """Everything that needs no accelerator and no vendor runtime."""
     _install(session, TORCH, TRITON, "hatchling", "-e", ".[test]")
     session.run("pytest", *session.posargs)
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 def ascend(session):
     """The real torch_npu over a stand-in CANN. Needs gcc and the CPU build of torch."""
     _install(session, TORCH, *TORCH_NPU, *PYTEST, "-e", ".")
@@ -92,7 +94,7 @@ def sglang(session, release):
     session.run("python", "tools/refresh_sglang_cases.py", *session.posargs)
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 def dry_run(session):
     """vllm-ascend's own start-up, from a base install. It builds 3 GB in kvbudget's cache."""
     _install(session, *PYTEST, "-e", ".")
