@@ -315,3 +315,20 @@ def test_a_plain_plan_imports_no_feature():
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout
     for word in b"._speculation", b".drafts", b"._lora", b"._connectors", b"._aiter", b"_formats":
         assert word not in modules
+
+
+@pytest.mark.parametrize(
+    ("card", "flags", "spared"),
+    [
+        ("h200", "-tp 16", 1 << 29),
+        ("h200", "-tp 8 -pp 2", 0),
+        ("h200", "-tp 8 -dp 2", 0),
+        ("gb200", "-tp 8", 0),
+    ],
+)
+def test_hoppers_share_no_all_reduce_buffer_across_nodes(cli, model, card, flags, spared):
+    def non_torch(*more):
+        found = cli("plan", model("llama"), "--device", card, *flags.split(), *more, "--json")
+        return found.json["memory"]["non_torch"]["bytes"]
+
+    assert non_torch() - non_torch("--nnodes", "2") == spared

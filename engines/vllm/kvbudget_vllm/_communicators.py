@@ -4,6 +4,7 @@ from kvbudget.models import Experts
 from kvbudget.planning import Figure
 from kvbudget.planning.toolkit import added, estimate_communicator, estimate_multicast, known
 from kvbudget_vllm._features import Features
+from kvbudget_vllm._hardware import cuda_major
 
 _NOTHING = known(0, "exact")
 
@@ -35,4 +36,8 @@ def in_warm_up(features: Features) -> Figure:
 
 
 def _all_reduce_buffer(features: Features) -> Figure:
-    return estimate_multicast(features.card, int(features.parallel.split.ranks > 1))
+    """Only Blackwell's NVLink reaches another node, so earlier cards across nodes make none."""
+    ranks = features.parallel.split.ranks
+    on_one_node = ranks * features.settings.nnodes <= features.parallel.cards
+    linked = on_one_node or (cuda_major(features.card) or 0) >= 10
+    return estimate_multicast(features.card, int(ranks > 1 and linked))
